@@ -1,0 +1,1 @@
+"""What the built-in families share. Like them, it uses only the public API."""

@@ -1,0 +1,70 @@
+// What the kernels need from torch, through its stable ABI.
+#pragma once
+
+#define TORCH_TARGET_VERSION 0x020a000000000000  // 2.10
+
+#include <torch/csrc/stable/library.h>
+#include <torch/csrc/stable/ops.h>
+#include <torch/csrc/stable/tensor.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <memory>
+
+namespace gradmark {
+
+using torch::headeronly::ScalarType;
+using torch::stable::Tensor;
+
+constexpr int64_t ceil_div(int64_t count, int64_t size) { return (count + size - 1) / size; }
+
+inline Tensor dense(const Tensor& tensor) {
+  return tensor.is_contiguous() ? tensor : torch::stable::contiguous(tensor);
+}
+
+inline Tensor allocate_like(const Tensor& tensor, std::optional<ScalarType> dtype = std::nullopt) {
+  return torch::stable::new_empty(tensor, tensor.sizes(), dtype);
+}
+
+// Both check that the tensor's dtype is T.
+template <class T>
+const T* read(const Tensor& tensor) {
+  return tensor.const_data_ptr<T>();
+}
+
+template <class T>
+T* write(const Tensor& tensor) {
+  return tensor.mutable_data_ptr<T>();
+}
+
+inline void require_same_size(const Tensor& first, const Tensor& second) {
+  STD_TORCH_CHECK(first.numel() == second.numel(), "tensors differ in size");
+}
+
+// Calls body.operator()<float>() or <double>().
+template <class Body>
+void with_dtype_of(const Tensor& tensor, Body body) {
+  if (tensor.scalar_type() == ScalarType::Double) {
+    body.template operator()<double>();
+  } else {
+    body.template operator()<float>();
+  }
+}
+
+// Calls body(begin, end) on shares of the tasks. `cost` is one task's, in elements streamed.
+template <class Body>
+void in_parallel(int64_t tasks, int64_t cost, const Body& body) {
+  constexpr int64_t kWorthAThread = 1 << 15;
+  if (tasks > 0) {
+    torch::stable::parallel_for(0, tasks, ceil_div(kWorthAThread, std::max<int64_t>(cost, 1)),
+                                body);
+  }
+}
+
+// Uninitialised working memory, which std::vector would spend a pass zeroing.
+template <class T>
+std::unique_ptr<T[]> scratch(int64_t count) {
+  return std::unique_ptr<T[]>(new T[count]);
+}
+
+}  // namespace gradmark

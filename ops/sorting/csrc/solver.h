@@ -1,0 +1,127 @@
+// Pool adjacent violators on one ordered row (Blondel, Teboul, Berthet and Djolonga, 2020).
+//
+// A block's sums are relative to one of its own elements, so that large offsets never cancel.
+// A model says what a block holds, when two must pool, and what a block's elements become.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+
+namespace gradmark::sorting {
+
+// Equal infinities are a tie like any other.
+inline double difference(double a, double b) { return a == b ? 0 : a - b; }
+
+// The target z - w moves by `scale` per unit of value and by `step` per position.
+template <bool kRank>
+struct Quadratic {
+  struct Block {
+    double start, first, count, total;  // total: of the targets, each less the first one
+  };
+
+  Quadratic(double inverse_strength, int64_t length)
+      : scale(kRank ? inverse_strength : 1), step(kRank ? 1 : -inverse_strength), length(length) {}
+
+  Block single(int64_t position, double value) const { return {double(position), value, 1, 0}; }
+
+  bool pool(const Block& left, Block& right) const {
+    const double gap = difference(right.first, left.first) * scale + left.count * step;
+    const double total = right.total + gap * right.count;
+    // Cross-multiplied, since a division would sit on the loop's critical path.
+    if (!(total * left.count >= left.total * right.count)) return false;
+    right = {left.start, left.first, left.count + right.count, left.total + total};
+    return true;
+  }
+
+  // A function from an element's offset in the block, and its value, to its result.
+  auto results(const Block& block) const {
+    const double mean = block.total / block.count;
+    if constexpr (kRank) {
+      return [=, scale = scale, base = length - block.start - mean](int64_t, double value) {
+        return base + difference(value, block.first) * scale;
+      };
+    } else {
+      const double base = std::isinf(block.first) ? block.first : block.first + mean;
+      return [=, step = step](int64_t offset, double) { return base - offset * step; };
+    }
+  }
+
+  double scale, step, length;
+};
+
+struct EntropicRank {
+  struct Block {
+    double start, first, mass, ranks;  // mass: the sum of exp(z), less the first z
+  };
+
+  Block single(int64_t position, double value) const {
+    return {double(position), value, 1, double(length - position)};
+  }
+
+  bool pool(const Block& left, Block& right) const {
+    const double mass = right.mass * std::exp(difference(right.first, left.first) * scale);
+    if (!(mass * left.ranks >= left.mass * right.ranks)) return false;
+    right = {left.start, left.first, left.mass + mass, left.ranks + right.ranks};
+    return true;
+  }
+
+  auto results(const Block& block) const {
+    return [=, scale = scale, share = block.ranks / block.mass](int64_t offset, double value) {
+      return offset ? share * std::exp(difference(value, block.first) * scale) : share;
+    };
+  }
+
+  double scale;
+  int64_t length;
+};
+
+struct EntropicSort {
+  struct Block {
+    double start, lowest, z_mass, w_mass;  // sums of exp(z) and exp(w), less their largest
+  };
+
+  Block single(int64_t position, double value) const { return {double(position), value, 1, 1}; }
+
+  bool pool(const Block& left, Block& right) const {
+    const double fall = (left.start - right.start) * scale;
+    const double rise = difference(right.lowest, left.lowest);
+    const double ratio = right.z_mass * left.w_mass / (left.z_mass * right.w_mass);
+    if (!(fall + rise + (ratio == 1 ? 0 : std::log(ratio)) >= 0)) return false;
+    const double fade = std::exp(-std::abs(rise));
+    right = {left.start, std::min(left.lowest, right.lowest),
+             left.z_mass + right.z_mass * std::exp(fall),
+             rise >= 0 ? left.w_mass + right.w_mass * fade : left.w_mass * fade + right.w_mass};
+    return true;
+  }
+
+  auto results(const Block& block) const {
+    const double ratio = block.z_mass / block.w_mass;
+    const double base = block.lowest + (ratio == 1 ? 0 : std::log(ratio));
+    return [=, scale = scale](int64_t offset, double) { return base + offset * scale; };
+  }
+
+  double scale;
+  int64_t length;
+};
+
+// Fills `blocks` and returns their number. With `is_hard`, nothing pools.
+template <class Model, class T>
+int64_t solve(const Model model, const T* values, int64_t length, bool is_hard,
+              typename Model::Block* blocks) {
+  // The newest block stays in registers; only a finished one goes to the stack.
+  auto top = model.single(0, values[0]);
+  int64_t finished = 0;
+  for (int64_t position = 1; position < length; ++position) {
+    auto next = model.single(position, values[position]);
+    if (!is_hard && model.pool(top, next)) {
+      while (finished > 0 && model.pool(blocks[finished - 1], next)) --finished;
+    } else {
+      blocks[finished++] = top;
+    }
+    top = next;
+  }
+  blocks[finished] = top;
+  return finished + 1;
+}
+
+}  // namespace gradmark::sorting

@@ -1,0 +1,65 @@
+"""The one differentiable step behind soft sort, soft rank and isotonic regression.
+
+The forward kernel works along the last dimension. It returns the result and a plan: each row's
+indices in solving order as int32, with the first of each block complemented (~index).
+"""
+
+from typing import Any
+
+import torch
+from gradmark.ops._common import choice
+from gradmark.ops._common.autograd import Function, leave_absent_gradients, needs_graph
+from gradmark.ops._common.kernels import declare, empty_like, supplies
+from gradmark.ops.sorting import eager
+from torch import Tensor
+
+LOADERS = {"cpp": choice.cpp(__file__), "numba": choice.numba("sorting"), "eager": None}
+choose = choice.chooser(LOADERS)
+
+_FORWARD = declare(
+    "projection_forward",
+    LOADERS,
+    "(Tensor values, float strength, bool rank, bool entropic, bool descending, bool sort)"
+    " -> (Tensor, Tensor)",
+    lambda values, *options: (empty_like(values), empty_like(values, torch.int32)),
+)
+# `weights` is None for l2. For kl it is the ranks, or for a sort the values.
+_BACKWARD = declare(
+    "projection_backward",
+    ("cpp", "numba"),
+    "(Tensor cotangent, Tensor plan, Tensor? weights, float strength, bool rank, bool descending)"
+    " -> Tensor",
+    lambda cotangent, *rest: empty_like(cotangent),
+)
+# An operator too, because the number of its rounds depends on the data.
+supplies("projection_forward_eager", "CompositeExplicitAutograd")(eager.forward)
+
+
+class Projection(Function):
+    @staticmethod
+    def forward(
+        values: Tensor,
+        strength: float,
+        rank: bool,
+        entropic: bool,
+        descending: bool,
+        sort: bool,
+        implementation: str,
+    ) -> Any:
+        return _FORWARD[implementation](values, strength, rank, entropic, descending, sort)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+        values, ctx.strength, ctx.rank, entropic, ctx.descending, _, ctx.implementation = inputs
+        result, plan = output
+        ctx.save_for_backward(plan, (result if ctx.rank else values) if entropic else None)
+        leave_absent_gradients(ctx)
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+        gradient = None
+        if cotangent is not None:
+            in_torch = ctx.implementation == "eager" or needs_graph()
+            kernel = eager.backward if in_torch else _BACKWARD[ctx.implementation]
+            gradient = kernel(cotangent, *ctx.saved_tensors, ctx.strength, ctx.rank, ctx.descending)
+        return gradient, None, None, None, None, None, None

@@ -1,0 +1,44 @@
+"""Time, memory and gradient checks for differentiable PyTorch ops."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from gradmark.loading.extensions import load_extension
+    from gradmark.loading.frame import load
+    from gradmark.vocabulary.errors import BuildError, GradmarkError, UnavailableError
+    from gradmark.vocabulary.op import Implementation, Op
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BuildError",
+    "GradmarkError",
+    "Implementation",
+    "Op",
+    "UnavailableError",
+    "load",
+    "load_extension",
+]
+
+# Imported on first use, so that `import gradmark` loads neither torch nor pandas.
+_HOMES = {
+    "BuildError": "vocabulary.errors",
+    "GradmarkError": "vocabulary.errors",
+    "Implementation": "vocabulary.op",
+    "Op": "vocabulary.op",
+    "UnavailableError": "vocabulary.errors",
+    "load": "loading.frame",
+    "load_extension": "loading.extensions",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'gradmark' has no attribute {name!r}")
+        return getattr(import_module(f"gradmark.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,3 @@
+from gradmark.cli.main import main
+
+main()

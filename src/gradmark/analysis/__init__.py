@@ -1,0 +1,1 @@
+"""Statistics over samples. Nothing here knows where they came from."""

@@ -1,0 +1,35 @@
+"""What a command's exit code means."""
+
+from collections.abc import Iterable
+from enum import IntEnum
+from typing import Protocol
+
+from gradmark.vocabulary.records import Status
+
+
+class ExitCode(IntEnum):
+    FINE = 0
+    REGRESSION = 1
+    BAD_INPUT = 2
+    WRONG = 3
+    FAILED = 4
+    NOTHING_MEASURED = 5
+
+
+class Outcome(Protocol):
+    @property
+    def status(self) -> Status: ...
+    @property
+    def third_party(self) -> bool: ...
+
+
+def exit_code(outcomes: Iterable[Outcome]) -> ExitCode:
+    outcomes = list(outcomes)
+    own = [outcome.status for outcome in outcomes if not outcome.third_party]
+    if Status.WRONG in own:
+        return ExitCode.WRONG
+    if any(status.is_failure for status in own):
+        return ExitCode.FAILED
+    if not any(each.status.is_correct or each.status is Status.WRONG for each in outcomes):
+        return ExitCode.NOTHING_MEASURED
+    return ExitCode.FINE

@@ -1,0 +1,49 @@
+"""The `gradmark` command. Each subcommand imports what it needs when it runs, so help is quick."""
+
+import io
+import signal
+import sys
+from typing import Annotated
+
+from typer import Exit, Option, Typer
+
+import gradmark
+from gradmark.cli import listing, run
+from gradmark.cli.exit_codes import ExitCode
+from gradmark.vocabulary.errors import GradmarkError
+
+app = Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command("run")(run.run)
+app.command("list")(listing.list_ops)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"gradmark {gradmark.__version__}")
+        raise Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, Option("--version", callback=_show_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Is each implementation of an op right, which is fastest, and did anything get worse?
+
+    Example: gradmark run quick
+    """
+
+
+def main() -> None:
+    # Leave through the `finally` blocks, which end the workers.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+    try:
+        app(prog_name="gradmark")
+    except GradmarkError as error:
+        from gradmark.presentation.console import say
+
+        say(("error: ", "bold red"), str(error), stderr=True)
+        sys.exit(ExitCode.BAD_INPUT)

@@ -1,0 +1,40 @@
+"""Options that several commands share."""
+
+from typing import Annotated, Any
+
+from typer import Option
+
+
+def _filter(*names: str, metavar: str, help: str) -> Any:
+    return Option(*names, metavar=metavar, help=help, rich_help_panel="Filters (each may repeat)")
+
+
+Ops = Annotated[list[str] | None, _filter("--op", metavar="NAME", help="Only this op; * matches.")]
+Implementations = Annotated[
+    list[str] | None,
+    _filter("--implementation", "-i", metavar="NAME", help="Only this implementation."),
+]
+Shapes = Annotated[
+    list[str] | None, _filter("--shape", metavar="128x1000", help="Only this shape.")
+]
+Dtypes = Annotated[list[str] | None, _filter("--dtype", metavar="NAME", help="Only this dtype.")]
+Devices = Annotated[list[str] | None, _filter("--device", metavar="NAME", help="Only this device.")]
+Threads = Annotated[
+    list[int] | None, _filter("--threads", metavar="N", help="Only this thread count.")
+]
+Params = Annotated[
+    list[str] | None, _filter("--param", metavar="NAME=VALUE", help="Only this value of a param.")
+]
+
+Results = Annotated[
+    str | None, Option("--results", metavar="DIR", help="The store. Default: results.")
+]
+Timeout = Annotated[
+    float | None,
+    Option("--timeout", metavar="SECONDS", help="Give up on a step of a case. Default: 120."),
+]
+Allocator = Annotated[
+    str | None,
+    Option("--allocator", metavar="pinned|system", help="With system, page faults count too."),
+]
+Json = Annotated[bool, Option("--json", help="Print one JSON list and nothing else.")]

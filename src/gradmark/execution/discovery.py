@@ -1,0 +1,54 @@
+"""Asks workers what a project registers and what the machine offers."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from gradmark.execution.interpreters import Interpreters
+from gradmark.execution.protocol import CaseError
+from gradmark.execution.worker import Worker
+from gradmark.loading.project import Project
+from gradmark.vocabulary.catalogue import BrokenFile, Catalogue, OpFile
+from gradmark.vocabulary.errors import GradmarkError
+from gradmark.vocabulary.records import Environment
+
+# An import may compile C++, and one that is always cut short would never reach the cache.
+MIN_LOAD_TIMEOUT = 60.0
+
+
+def discover(
+    interpreters: Interpreters, project: Project, timeout: float, files: Sequence[OpFile] = ()
+) -> Catalogue:
+    """The project's ops, and those in `files`. A file that fails costs only its own ops."""
+    pending = list(dict.fromkeys([*project.op_files(), *files]))
+    broken = []
+    timeout = max(timeout, MIN_LOAD_TIMEOUT)
+    while True:
+        # A new worker after each failure, since a failed import leaves half of itself behind.
+        with Worker(interpreters) as worker:
+            _ask(worker, "gradmark.loading.registry:Scanner", project)
+            for file in pending:
+                try:
+                    worker.call("scan", file, timeout=timeout, doing="importing it")
+                except CaseError as error:
+                    broken.append(BrokenFile(file, error.reason))
+                    pending.remove(file)
+                    break
+            else:
+                return Catalogue(_ask(worker, "entries"), tuple(broken))
+
+
+def survey(
+    interpreters: Interpreters, devices: Iterable[str]
+) -> tuple[Environment, dict[str, str | None]]:
+    """The environment, and for each device why it cannot be used, if it cannot."""
+    with Worker(interpreters) as worker:
+        _ask(worker, "gradmark.execution.jobs:MachineJob")
+        obstacles = {device: _ask(worker, "device_obstacle", device) for device in set(devices)}
+        return _ask(worker, "describe_environment"), obstacles
+
+
+def _ask(worker: Worker, name: str, *arguments: object) -> Any:
+    try:
+        return worker.call(name, *arguments, timeout=MIN_LOAD_TIMEOUT, doing="starting up")
+    except CaseError as error:
+        raise GradmarkError(f"a worker failed before any case began: {error.reason}") from None

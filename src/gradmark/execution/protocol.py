@@ -1,0 +1,58 @@
+"""The messages between the main process and its workers."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from gradmark.loading.project import Project
+from gradmark.vocabulary.case import Case
+from gradmark.vocabulary.catalogue import OpFile
+from gradmark.vocabulary.records import Status
+
+# Slow to import and safe to fork after. Once a worker has needed one, the servers load it.
+PRELOADABLE = (
+    "numba.core.registry",
+    "scipy.linalg",
+    "torch._dynamo",
+    "torch._inductor.compile_fx",
+)
+
+
+class CaseError(Exception):
+    """A case ended early. It becomes a record with this status and reason."""
+
+    def __init__(self, status: Status, reason: str) -> None:
+        super().__init__(status, reason)
+        self.status = status
+        self.reason = reason
+
+
+@dataclass(frozen=True)
+class Request:
+    """Call a method of the worker's job, or, as the first request, make the job by its name."""
+
+    name: str
+    arguments: tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Reply:
+    value: Any
+    preloadable: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """All that a worker needs to set a case up."""
+
+    project: Project
+    files: tuple[OpFile, ...]
+    case: Case
+    seed: int
+    pin_allocator: bool
+
+
+@dataclass(frozen=True)
+class Inspection:
+    problem: str | None  # what is wrong with the results
+    value_error: float | None
+    grad_error: float | None

@@ -1,0 +1,1 @@
+"""What a worker measures with: clocks, allocation tracking and gradient checks."""

@@ -1,0 +1,56 @@
+"""Peak and saved bytes, from every allocator in the process: torch, NumPy, Numba and C++."""
+
+import ctypes
+import gc
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import memray
+from memray import AllocatorType
+
+from gradmark.instruments.problem import as_outputs
+from gradmark.instruments.workload import Workload
+from gradmark.vocabulary.records import MemoryUse
+
+_MARKER_BYTES = 104_729  # an allocation of this odd size marks the end of forward in the trace
+_PYTHON_ARENA_BYTES = 2**20  # Python maps these for its small objects whenever it runs short
+
+
+def measure_memory(workload: Workload) -> MemoryUse:
+    libc = ctypes.CDLL(None)
+    libc.PyMem_RawMalloc.restype = ctypes.c_void_p
+    libc.PyMem_RawFree.argtypes = [ctypes.c_void_p]
+    gc.collect()
+    with tempfile.TemporaryDirectory(prefix="gradmark-") as folder:
+        trace = Path(folder) / "allocations"
+        with memray.Tracker(destination=memray.FileDestination(trace, compress_on_exit=False)):
+            returned = workload.forward()
+            gc.collect()
+            marker = libc.PyMem_RawMalloc(_MARKER_BYTES)
+            workload.backward(returned)
+        libc.PyMem_RawFree(marker)
+        outputs = [output.untyped_storage().data_ptr() for output in as_outputs(returned)]
+        with memray.FileReader(trace) as reader:
+            return _replay(reader.get_allocation_records(), marker, outputs)
+
+
+def _replay(records: Iterable[Any], marker: int, outputs: list[int]) -> MemoryUse:
+    live: dict[int, int] = {}
+    total = peak = saved = 0
+    for record in records:
+        address, size = record.address, record.size
+        if record.allocator in (AllocatorType.FREE, AllocatorType.MUNMAP):
+            total -= live.pop(address, 0)
+        elif (address, size) == (marker, _MARKER_BYTES):
+            saved = sum(
+                length
+                for start, length in live.items()
+                if not any(start <= output < start + length for output in outputs)
+            )
+        elif (record.allocator, size) != (AllocatorType.MMAP, _PYTHON_ARENA_BYTES):
+            total += size - live.get(address, 0)
+            live[address] = size
+            peak = max(peak, total)
+    return MemoryUse(peak, saved)

@@ -1,0 +1,89 @@
+"""One forward and one backward: the unit that is timed and whose memory is counted."""
+
+import gc
+import time
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from gradmark.instruments.problem import Problem, as_outputs, fresh_cotangents, make_cotangents
+from gradmark.vocabulary.op import Function
+from gradmark.vocabulary.records import Turn
+
+TURN_NS = 3_000_000  # short enough that neighbouring turns meet the same machine
+MAX_TURN_SAMPLES = 32
+
+
+class Workload:
+    """Making one makes the function's first call, whose time is kept apart."""
+
+    def __init__(self, function: Function, problem: Problem, seed: int) -> None:
+        self._function = function
+        self._arguments = problem.fresh()
+        self._variables = [self._arguments[position] for position in problem.differentiated]
+        self._now = _clock(problem.device)
+        start = self._now()
+        outputs = as_outputs(self.forward())
+        forward_ns = self._now() - start
+        cotangents = fresh_cotangents(make_cotangents(outputs, problem.dtype, seed), outputs)
+        self._ends = [index for index, output in enumerate(outputs) if output.requires_grad]
+        self._cotangents = [each for index in self._ends if (each := cotangents[index]) is not None]
+        start = self._now()
+        self.backward(outputs)
+        self.first_call_s = (forward_ns + self._now() - start) / 1e9
+        self._iteration_ns = 0
+
+    def forward(self) -> Tensor | tuple[Tensor, ...]:
+        return self._function(*self._arguments)  # type: ignore[no-any-return]
+
+    def backward(self, outputs: Tensor | tuple[Tensor, ...]) -> object:
+        if not self._ends:
+            return None
+        ends = outputs if isinstance(outputs, Tensor) else [outputs[index] for index in self._ends]
+        return torch.autograd.grad(ends, self._variables, self._cotangents, allow_unused=True)
+
+    def warm_up(self) -> None:
+        """Grow the heap to its working size, and learn roughly how long an iteration takes."""
+        spent = 0
+        for _ in range(3):
+            self._iteration_ns = sum(self._time_iteration())
+            spent += self._iteration_ns
+            if spent > 5 * TURN_NS:
+                break
+
+    def take_turn(self) -> Turn:
+        gc.collect(0)
+        gc.disable()
+        try:
+            if self._iteration_ns < TURN_NS:
+                self._time_iteration()  # refills the caches that the other workers emptied
+            deadline = self._now() + TURN_NS
+            samples = [self._time_iteration()]
+            while len(samples) < MAX_TURN_SAMPLES and self._now() < deadline:
+                samples.append(self._time_iteration())
+        finally:
+            gc.enable()
+        self._iteration_ns = min(map(sum, samples))
+        return Turn(*zip(*samples, strict=True))
+
+    def _time_iteration(self) -> tuple[int, int]:
+        start = self._now()
+        outputs = self.forward()
+        middle = self._now()
+        gradients = self.backward(outputs)
+        end = self._now()
+        del gradients  # held until now, so that freeing them is not timed
+        return middle - start, end - middle
+
+
+def _clock(device: torch.device) -> Callable[[], int]:
+    if device.type == "cpu":
+        return time.perf_counter_ns
+    synchronize = torch.get_device_module(device.type).synchronize
+
+    def after_queued_work() -> int:
+        synchronize()
+        return time.perf_counter_ns()
+
+    return after_queued_work

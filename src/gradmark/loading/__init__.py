@@ -1,0 +1,1 @@
+"""Loading and saving: ops, suites, settings, the store and C++ builds."""

@@ -1,0 +1,66 @@
+"""Describes the machine and the software that a run was measured with. This runs in a worker."""
+
+import hashlib
+import importlib.metadata
+import os
+import platform
+import re
+from contextlib import suppress
+
+import torch
+
+import gradmark
+from gradmark.loading import machine
+from gradmark.loading.compiler import find_compiler
+from gradmark.vocabulary.errors import UnavailableError
+from gradmark.vocabulary.records import Environment
+
+# Only these variables are recorded: any other may hold a secret.
+_VARIABLES = ("OMP_WAIT_POLICY", "OMP_PROC_BIND", "GOMP_SPINCOUNT", "NUMBA_THREADING_LAYER")
+
+
+def describe_environment() -> Environment:
+    memory_gib = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
+    hardware = {
+        "cpu": machine.cpu_model(),
+        "cpus": str(len(machine.usable_cpus())),
+        "memory": f"{memory_gib:.0f} GiB",
+        "gpu": ", ".join(map(torch.cuda.get_device_name, range(torch.cuda.device_count()))),
+    }
+    facts = {
+        # Named after the hardware, because a host name may name a person, and changes on CI.
+        "machine": f"{platform.machine()}-{hashlib.sha256(repr(hardware).encode()).hexdigest()[:6]}",
+        **hardware,
+        "cpu_capability": torch.backends.cpu.get_cpu_capability(),
+        "cpu_governor": machine.cpu_governor(),
+        "system": f"{platform.system()} {platform.release()}",
+        "libc": " ".join(platform.libc_ver()).strip(),
+        "python": platform.python_version(),
+        "gradmark": gradmark.__version__,
+        "torch": str(torch.__version__),
+        "torch_threading": _threading_backend(),
+        **{name: os.environ.get(name) for name in _VARIABLES},
+    }
+    for package in ("numpy", "numba"):
+        with suppress(importlib.metadata.PackageNotFoundError):
+            facts[package] = importlib.metadata.version(package)
+    with suppress(UnavailableError):
+        compiler = find_compiler()
+        facts |= {"compiler": compiler.version, "compiler_flags": " ".join(compiler.flags)}
+    return {name: value for name, value in facts.items() if value}
+
+
+def device_obstacle(name: str) -> str | None:
+    """Why this device cannot be used, if it cannot."""
+    device = torch.device(name)
+    module = torch.get_device_module(device.type)
+    if not module.is_available():
+        return f"no {device.type} device is available to torch {torch.__version__}"
+    if device.index is not None and device.index >= module.device_count():
+        return f"there is no {name}: this machine has {module.device_count()}"
+    return None
+
+
+def _threading_backend() -> str | None:
+    found = re.search(r"ATen parallel backend: (.*)", torch.__config__.parallel_info())
+    return found[1] if found else None

@@ -1,0 +1,41 @@
+"""What git knows of a project."""
+
+import os
+import subprocess
+from pathlib import Path
+
+from gradmark.vocabulary.errors import GradmarkError
+
+
+class GitError(GradmarkError):
+    pass
+
+
+def git(folder: Path, *arguments: str) -> str:
+    # Without this, even `git status` rewrites the user's index.
+    environment = os.environ | {"GIT_OPTIONAL_LOCKS": "0"}
+    try:
+        done = subprocess.run(
+            ["git", *arguments],
+            cwd=folder,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+        )
+    except FileNotFoundError:
+        raise GitError("git is not installed") from None
+    if done.returncode:
+        raise GitError(f"git {arguments[0]}: {done.stderr.decode(errors='replace').strip()}")
+    return os.fsdecode(done.stdout).removesuffix("\n")
+
+
+def commit_and_dirty(root: Path, store: Path) -> tuple[str | None, bool | None]:
+    """HEAD, and whether the project differs from it, stored runs and Python's caches aside."""
+    ignored = [":(exclude,glob)**/__pycache__/**"]
+    if store.resolve().is_relative_to(root) and store.resolve() != root:
+        ignored.append(f":(exclude,literal){store.resolve().relative_to(root)}")
+    try:
+        commit = git(root, "rev-parse", "--verify", "HEAD")
+        return commit, bool(git(root, "status", "--porcelain", "-uall", "--", ".", *ignored))
+    except GitError:
+        return None, None

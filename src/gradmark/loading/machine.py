@@ -1,0 +1,42 @@
+"""Facts about this machine that need no torch."""
+
+import functools
+import os
+import platform
+from pathlib import Path
+
+
+def usable_cpus() -> list[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))
+
+
+def cpu_model() -> str:
+    return _cpu_info().get("model name") or platform.processor() or platform.machine()
+
+
+def cpu_features() -> str:
+    return _cpu_info().get("flags") or _cpu_info().get("Features", "")
+
+
+def cpu_governor() -> str | None:
+    return read_system_file("/sys/devices/system/cpu/cpu0/cpufreq/scaling_governor")
+
+
+def has_glibc() -> bool:
+    return platform.libc_ver()[0] == "glibc"
+
+
+def read_system_file(path: str) -> str | None:
+    try:
+        return Path(path).read_text().strip()
+    except OSError:
+        return None
+
+
+@functools.cache
+def _cpu_info() -> dict[str, str]:
+    first_cpu = (read_system_file("/proc/cpuinfo") or "").partition("\n\n")[0]
+    pairs = (line.partition(":") for line in first_cpu.splitlines())
+    return {key.strip(): value.strip() for key, _, value in pairs}

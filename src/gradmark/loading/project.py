@@ -1,0 +1,54 @@
+"""Where a project keeps its ops and suites, and where the built-in ones are."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from gradmark.vocabulary.catalogue import OpFile
+
+PACKAGE = Path(__file__).resolve().parents[1]
+# A wheel holds ops/ and suites/ inside the package; a checkout, at its top level.
+BUILT_IN_ROOT = PACKAGE if (PACKAGE / "ops" / "_common").is_dir() else PACKAGE.parents[1]
+
+
+@dataclass(frozen=True)
+class Project:
+    root: Path
+
+    @property
+    def is_gradmark(self) -> bool:
+        """In a checkout of gradmark itself, the project's ops are the built-in ones."""
+        return all((self.root / folder).is_dir() for folder in ("src/gradmark", "ops/_common"))
+
+    @property
+    def built_in_root(self) -> Path:
+        return self.root if self.is_gradmark else BUILT_IN_ROOT
+
+    def op_files(self) -> list[OpFile]:
+        """Built-in files first, so that a project can extend or replace their ops."""
+        files = _op_files(self.built_in_root / "ops", "gradmark.ops")
+        return files if self.is_gradmark else files + _op_files(self.root / "ops", "ops")
+
+    def without_private_paths(self, text: str) -> str:
+        """The text, fit to store: paths are relative to the project or to the home folder."""
+        for folder, short in ((self.root, ""), (Path.home(), "~/")):
+            text = text.replace(f"{folder}/", short) if folder.name else text
+        return text.encode(errors="backslashreplace").decode()
+
+    def own_suites(self) -> dict[str, Path]:
+        return {} if self.is_gradmark else _suites(self.root)
+
+    def suites(self) -> dict[str, Path]:
+        return _suites(self.built_in_root) | self.own_suites()
+
+
+def _op_files(folder: Path, package: str) -> list[OpFile]:
+    return [
+        OpFile(f"{package}.{path.stem}", path)
+        for path in sorted(folder.glob("[!_.]*"))
+        if path.suffix == ".py" or (path / "__init__.py").is_file()
+    ]
+
+
+def _suites(root: Path) -> dict[str, Path]:
+    paths = sorted((root / "suites").glob("[!.]*"))
+    return {path.stem: path for path in paths if path.suffix.casefold() == ".toml"}

@@ -1,0 +1,99 @@
+"""A measurement as a row of the store, and back."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import pyarrow as pa
+
+from gradmark.vocabulary.case import Case, Params
+from gradmark.vocabulary.records import PHASES, Interval, Measurement, ProcessSamples, Status, Turn
+
+Row = Mapping[str, Any]
+
+_TURN = pa.struct({"forward_ns": pa.list_(pa.int64()), "backward_ns": pa.list_(pa.int64())})
+_PROCESS = pa.struct({"first_call_s": pa.float64(), "turns": pa.list_(_TURN)})
+SCHEMA = pa.schema(
+    {
+        "op": pa.string(),
+        "implementation": pa.string(),
+        "shape": pa.list_(pa.int64()),
+        "dtype": pa.string(),
+        "device": pa.string(),
+        "threads": pa.int64(),
+        "params": pa.string(),
+        "status": pa.string(),
+        "reason": pa.string(),
+        "forward_s": pa.float64(),
+        "backward_s": pa.float64(),
+        "total_s": pa.float64(),
+        "first_call_s": pa.float64(),
+        "peak_bytes": pa.int64(),
+        "saved_bytes": pa.int64(),
+        "value_error": pa.float64(),
+        "grad_error": pa.float64(),
+        "setup_s": pa.float64(),
+        "third_party": pa.bool_(),
+        "baseline": pa.string(),
+        "speedup": pa.float64(),
+        "speedup_low": pa.float64(),
+        "speedup_high": pa.float64(),
+        "samples": pa.list_(_PROCESS),
+    }
+)
+_PLAIN_FIELDS = (
+    "reason",
+    "third_party",
+    "setup_s",
+    "peak_bytes",
+    "saved_bytes",
+    "value_error",
+    "grad_error",
+    "baseline",
+)
+
+
+def to_row(measurement: Measurement, samples: bool = True) -> Row:
+    speedup = measurement.speedup
+    row = {
+        **measurement.case.to_json(),
+        "params": measurement.case.params.text,
+        "status": measurement.status.value,
+        **{name: getattr(measurement, name) for name in _PLAIN_FIELDS},
+        **{f"{phase}_s": measurement.median_s(phase) for phase in PHASES},
+        "first_call_s": measurement.first_call_s,
+        "speedup": speedup and speedup.ratio,
+        "speedup_low": speedup and speedup.low,
+        "speedup_high": speedup and speedup.high,
+    }
+    if samples:
+        row["samples"] = [
+            {"first_call_s": process.first_call_s, "turns": [vars(turn) for turn in process.turns]}
+            for process in measurement.processes
+        ]
+    return row
+
+
+def from_row(row: Row) -> Measurement:
+    case = Case(
+        row["op"],
+        row["implementation"],
+        tuple(row["shape"]),
+        row["dtype"],
+        row["device"],
+        row["threads"],
+        Params(json.loads(row["params"])),
+    )
+    speedup = row["speedup"] and Interval(row["speedup"], row["speedup_low"], row["speedup_high"])
+    return Measurement(
+        case,
+        Status(row["status"]),
+        processes=tuple(map(_process, row["samples"])),
+        speedup=speedup,
+        **{name: row[name] for name in _PLAIN_FIELDS},
+    )
+
+
+def _process(row: Row) -> ProcessSamples:
+    turns = (Turn(tuple(turn["forward_ns"]), tuple(turn["backward_ns"])) for turn in row["turns"])
+    return ProcessSamples(tuple(turns), row["first_call_s"])

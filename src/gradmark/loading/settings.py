@@ -1,0 +1,35 @@
+"""`[tool.gradmark]` in the project's pyproject.toml."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from gradmark.loading.project import Project
+from gradmark.loading.toml_files import Table, read_toml, validate
+
+Seconds = Annotated[float, Field(gt=0, le=10**6)]
+
+
+class Settings(Table):
+    results: str = "results"
+    machine: str | None = None
+    timeout: Seconds = 120.0
+    budget: Seconds = 0.7
+    interpreters: Annotated[int, Field(ge=1, le=16)] = 3
+    allocator: Literal["pinned", "system"] = "pinned"
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+
+    @property
+    def store(self) -> Path:
+        return Path(self.results).expanduser()
+
+
+def read_settings(project: Project, **options: object) -> Settings:
+    """The project's settings, under the command-line options that were given."""
+    path = project.root / "pyproject.toml"
+    tools = read_toml(path, path.name).get("tool") if path.exists() else None
+    table = tools.get("gradmark", {}) if isinstance(tools, dict) else {}
+    settings = validate(Settings, table, f"{path.name}: [tool.gradmark]")
+    given = {name: value for name, value in options.items() if value is not None}
+    return validate(Settings, settings.model_dump() | given, "options")

@@ -1,0 +1,87 @@
+"""A run in the terminal."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from gradmark.presentation import units
+from gradmark.presentation.console import Cell, aligned, indent, say
+from gradmark.vocabulary.case import by_point
+from gradmark.vocabulary.records import PHASES, Measurement, Status
+
+_HEADINGS = (
+    "",
+    "forward",
+    "backward",
+    "total",
+    "speedup (95%)",
+    "peak",
+    "saved",
+    "error",
+    "status",
+)
+_STYLES = {Status.OK: "green", Status.SUSPECT: "yellow", Status.SKIPPED: "dim"}
+MAX_REASON_LINES = 20
+
+
+def status_cell(status: Status) -> Cell:
+    return status.value, _STYLES.get(status, "bold red")
+
+
+def show_measurements(measurements: Sequence[Measurement]) -> None:
+    groups = by_point(measurements, lambda measurement: measurement.case)
+    rows = [_row(each, group) for group in groups.values() for each in group]
+    headings, *lines = aligned([[(text, "dim") for text in _HEADINGS], *rows], (1, 2, 3, 5, 6, 7))
+    remaining = iter(lines)
+    for point, group in groups.items():
+        say((str(point), "bold"))
+        say(*headings)
+        for measurement in group:
+            say(*next(remaining))
+            if measurement.reason:
+                say(indent(_shortened(measurement.reason), 6))
+        say()
+
+
+def tally(statuses: Iterable[Status], noun: str) -> str:
+    counts = Counter(statuses)
+    parts = ", ".join(f"{counts[status]} {status}" for status in Status if counts[status])
+    return f"{units.count(counts.total(), noun)}: {parts}".removesuffix(": ")
+
+
+def _row(measurement: Measurement, group: Sequence[Measurement]) -> list[Cell]:
+    name = measurement.case.implementation
+    errors = [
+        each for each in (measurement.value_error, measurement.grad_error) if each is not None
+    ]
+    if measurement.speedup is None:
+        speedup = units.ABSENT
+    else:
+        speedup = "baseline" if name == measurement.baseline else units.speedup(measurement.speedup)
+    status, style = status_cell(measurement.status)
+    return [
+        name + (" (peer)" if measurement.third_party else ""),
+        *(units.seconds(measurement.median_s(phase)) for phase in PHASES),
+        speedup,
+        units.size(measurement.peak_bytes),
+        units.size(measurement.saved_bytes),
+        units.error(max(errors, default=None)),
+        (", ".join([status, *_distinctions(measurement, group)]), style),
+    ]
+
+
+def _distinctions(measurement: Measurement, group: Sequence[Measurement]) -> list[str]:
+    """Fastest and leanest, each only where it is clear of every other correct implementation."""
+    rivals = [each for each in group if each.speedup and each is not measurement]
+    speedup, peak = measurement.speedup, measurement.peak_bytes
+    if not speedup or not rivals:
+        return []
+    is_fastest = all(each.speedup and speedup.low > each.speedup.high for each in rivals)
+    is_leanest = peak is not None and all(peak * 1.02 < (each.peak_bytes or 0) for each in rivals)
+    return ["fastest"] * is_fastest + ["leanest"] * is_leanest
+
+
+def _shortened(reason: str) -> str:
+    lines = reason.splitlines()
+    if len(lines) > MAX_REASON_LINES:
+        lines[MAX_REASON_LINES:] = ["[the rest is in the stored run]"]
+    return "\n".join(lines)

@@ -1,0 +1,80 @@
+"""`Case`: one implementation at one point of a sweep, identified by its values."""
+
+import json
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+
+Shape = tuple[int, ...]
+Item = TypeVar("Item")
+
+
+@dataclass(frozen=True)
+class Params:
+    """A case's keywords. Order and the spelling of numbers (1 or 1.0) are no part of identity."""
+
+    values: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    text: str = field(init=False)
+
+    def __post_init__(self) -> None:
+        text = json.dumps(_plain(self.values), sort_keys=True, ensure_ascii=False, default=repr)
+        object.__setattr__(self, "text", text)
+
+    def words(self) -> list[str]:
+        return [f"{name}={_compact(value)}" for name, value in json.loads(self.text).items()]
+
+    def __str__(self) -> str:
+        return " ".join(self.words())
+
+
+@dataclass(frozen=True)
+class Case:
+    op: str
+    implementation: str
+    shape: Shape
+    dtype: str = "float32"
+    device: str = "cpu"
+    threads: int = 1
+    params: Params = field(default_factory=Params)
+
+    @property
+    def point(self) -> "Case":
+        """What the implementations that are compared with each other have in common."""
+        return replace(self, implementation="")
+
+    @property
+    def setting(self) -> str:
+        threads = "1 thread" if self.threads == 1 else f"{self.threads} threads"
+        text = f"{shape_text(self.shape)} {self.dtype} {self.device} {threads} {self.params}"
+        return text.rstrip()
+
+    def __str__(self) -> str:
+        name = f"{self.op}/{self.implementation}" if self.implementation else self.op
+        return f"{name} {self.setting}"
+
+    def to_json(self) -> dict[str, Any]:
+        return {**vars(self), "shape": list(self.shape), "params": json.loads(self.params.text)}
+
+
+def by_point(items: Iterable[Item], case_of: Callable[[Item], Case]) -> dict[Case, list[Item]]:
+    """Group what is compared with each other, keeping the order."""
+    groups: dict[Case, list[Item]] = {}
+    for item in items:
+        groups.setdefault(case_of(item).point, []).append(item)
+    return groups
+
+
+def shape_text(shape: Shape) -> str:
+    return "x".join(map(str, shape)) or "scalar"
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {name: _plain(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _compact(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))

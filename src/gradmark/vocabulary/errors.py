@@ -1,0 +1,49 @@
+"""The errors gradmark raises, and the words it puts in them."""
+
+import difflib
+import sysconfig
+import traceback
+from collections.abc import Iterable
+from pathlib import Path
+
+MESSAGE_LIMIT = 4000
+
+
+class GradmarkError(Exception):
+    """Bad usage or input. The message names the cause and needs no traceback."""
+
+
+class UnavailableError(RuntimeError):
+    """An implementation cannot run here or does not cover this case, so the case is skipped."""
+
+
+class BuildError(RuntimeError):
+    """A C++ extension did not compile or load. The message holds the compiler's."""
+
+
+def unknown(kind: str, name: str, known: Iterable[str]) -> str:
+    """Say that `name` is not known, with the nearest name or else all of them."""
+    choices = {choice.casefold(): choice for choice in sorted(known)}
+    nearest = difflib.get_close_matches(name.casefold(), choices, n=1)
+    if nearest:
+        return f"unknown {kind} {name!r}; did you mean {choices[nearest[0]]!r}?"
+    if not choices:
+        return f"unknown {kind} {name!r}; there are none"
+    return f"unknown {kind} {name!r}; choose from {', '.join(choices.values())}"
+
+
+def describe_exception(error: BaseException) -> str:
+    """The exception's type and message, and the last line of the op's own code that it left."""
+    text = f"{type(error).__name__}: {str(error).strip()}".removesuffix(": ")
+    if len(text) > MESSAGE_LIMIT:
+        text = text[:MESSAGE_LIMIT] + " [cut]"
+    libraries = (
+        "<",
+        str(Path(__file__).parents[1]),
+        sysconfig.get_path("stdlib"),
+        sysconfig.get_path("purelib"),
+    )
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        if not frame.filename.startswith(libraries):
+            return f"{text} ({Path(frame.filename).name}, line {frame.lineno})"
+    return text

@@ -1,0 +1,99 @@
+"""Measures a plan's cases, point by point, into the store."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from datetime import UTC, datetime
+from pathlib import Path
+
+from gradmark.analysis.statistics import estimate_mean, estimate_paired
+from gradmark.execution.contender import Contender
+from gradmark.execution.rounds import run_round
+from gradmark.loading.git import commit_and_dirty
+from gradmark.loading.store import RunWriter, new_run_id
+from gradmark.vocabulary.case import Case, by_point
+from gradmark.vocabulary.records import Interval, Measurement, Run, RunHeader
+from gradmark.workflows.plan import Plan
+
+MIN_ROUNDS = 3
+MAX_ROUNDS = 30
+PRECISION = 0.02  # stop early once every interval is within this share of its centre
+# Stopping on a narrow interval favours lucky samples. At this level, 95% of them still cover.
+ALPHA = 0.04
+
+# Told what is being worked on, and how many cases are done.
+Progress = Callable[[Case, float], None]
+
+
+def run(plan: Plan, store: Path, progress: Progress) -> Run:
+    header = new_header(plan, store)
+    writer = RunWriter(store, header)
+    measurements: list[Measurement] = []
+    for point, cases in by_point(plan.cases, lambda case: case).items():
+
+        def report(share: float, point: Case = point, count: int = len(cases)) -> None:
+            progress(point, len(measurements) + share * count)
+
+        measured = measure_point(plan, cases, report)
+        writer.append(measured)
+        measurements += measured
+    writer.seal()
+    return Run(header, tuple(measurements))
+
+
+def new_header(plan: Plan, store: Path) -> RunHeader:
+    started = datetime.now(UTC)
+    commit, dirty = commit_and_dirty(plan.project.root, store)
+    return RunHeader(new_run_id(started), started, plan.suites, commit, dirty, plan.environment)
+
+
+def measure_point(
+    plan: Plan, cases: Sequence[Case], report: Callable[[float], None]
+) -> list[Measurement]:
+    foregone = {case: plan.foregone(case) for case in cases}
+    contenders = {case: plan.contender(case) for case in cases if not foregone[case]}
+    for done, contender in enumerate(contenders.values()):
+        report(0.3 * done / len(contenders))
+        contender.inspect()
+    _time(list(contenders.values()), plan.settings.budget, lambda share: report(0.3 + 0.7 * share))
+    return with_speedups([foregone[case] or contenders[case].measurement for case in cases])
+
+
+def with_speedups(measurements: list[Measurement]) -> list[Measurement]:
+    """The baseline is the first implementation that was timed. Only correct ones are."""
+    baseline = next((each for each in measurements if each.processes), None)
+    if baseline is None:
+        return measurements
+
+    def speedup(measurement: Measurement) -> Interval:
+        if measurement is baseline:
+            return Interval(1.0, 1.0, 1.0)
+        return estimate_paired(baseline.processes, measurement.processes, "total").interval(ALPHA)
+
+    name = baseline.case.implementation
+    return [
+        replace(each, baseline=name, speedup=speedup(each)) if each.processes else each
+        for each in measurements
+    ]
+
+
+def is_precise(timed: Sequence[Measurement]) -> bool:
+    baseline, *others = timed
+    estimates = [estimate_paired(baseline.processes, each.processes, "total") for each in others]
+    alone = estimate_mean([math.log(each.median_s("total")) for each in baseline.processes])
+    return all(estimate.half_width(ALPHA) <= PRECISION for estimate in estimates or [alone])
+
+
+def _time(contenders: list[Contender], budget: float, report: Callable[[float], None]) -> None:
+    start = time.monotonic()
+    for rounds in range(1, MAX_ROUNDS + 1):
+        run_round(contenders, rounds - 1)
+        timed = [contender.measurement for contender in contenders if contender.is_running]
+        if not timed:
+            return
+        share_of_budget = (time.monotonic() - start) / (budget * len(timed))
+        report(min(rounds / MIN_ROUNDS, share_of_budget, 1))
+        next_round_fits = share_of_budget * (rounds + 1) / rounds <= 1
+        if rounds >= MIN_ROUNDS and (not next_round_fits or is_precise(timed)):
+            return
