@@ -1,5 +1,6 @@
 """Checks and casts that run before any kernel."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -77,3 +78,11 @@ def broadcast_shape(*shapes: Sequence[int]) -> tuple[int, ...]:
             elif size != 1 and size != result[dim]:
                 raise ValueError(f"shapes {[tuple(shape) for shape in shapes]} do not broadcast")
     return tuple(result)
+
+
+def require_positive(name: str, value: float) -> float:
+    if isinstance(value, Tensor) and value.requires_grad:
+        raise TypeError(f"{name} gets no gradient; pass a number")
+    if not 0 < value < math.inf:
+        raise ValueError(f"{name} must be finite and above 0, not {value}")
+    return float(value)

@@ -21,8 +21,8 @@ def is_transformed() -> bool:
 def apply(function: type[Function], *arguments: Any) -> Any:
     """`function.apply`, less the 40 µs that it spends binding default arguments."""
     if is_transformed():
-        return function.apply(*arguments)
-    return super(torch.autograd.Function, function).apply(*unwrap_dead_wrappers(arguments))  # type: ignore[attr-defined]
+        return function.apply(*arguments)  # type: ignore[no-untyped-call]
+    return super(torch.autograd.Function, function).apply(*unwrap_dead_wrappers(arguments))  # type: ignore[misc]
 
 
 def leave_absent_gradients(ctx: Any) -> None:
@@ -37,7 +37,7 @@ def needs_graph() -> bool:
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`torch.compile`, applied on first use. Inside another transform, that one does the tracing."""
+    """`torch.compile`, applied on first use. Inside a transform, that does the tracing."""
 
     @functools.cache
     def compile_for(signature: object) -> Callable[..., Any]:

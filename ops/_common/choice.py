@@ -6,9 +6,9 @@ import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from gradmark.ops._common.arguments import require_option
-
 import gradmark
+
+from .arguments import require_option
 
 # Makes a native implementation's kernels callable. None for one that needs only torch.
 Loader = Callable[[], object] | None

@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from gradmark.ops._common.choice import Loader
-
 from gradmark import Op
+
+from .choice import Loader
 
 
 def register(

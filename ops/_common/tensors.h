@@ -41,6 +41,11 @@ inline void require_same_size(const Tensor& first, const Tensor& second) {
   STD_TORCH_CHECK(first.numel() == second.numel(), "tensors differ in size");
 }
 
+inline void require_one_per_row(const Tensor& each, const Tensor& rows) {
+  STD_TORCH_CHECK(rows.dim() > 0 && each.numel() * rows.size(rows.dim() - 1) == rows.numel(),
+                  "expected one element for each row");
+}
+
 // Calls body.operator()<float>() or <double>().
 template <class Body>
 void with_dtype_of(const Tensor& tensor, Body body) {
@@ -59,6 +64,16 @@ void in_parallel(int64_t tasks, int64_t cost, const Body& body) {
     torch::stable::parallel_for(0, tasks, ceil_div(kWorthAThread, std::max<int64_t>(cost, 1)),
                                 body);
   }
+}
+
+// Calls body(begin, end) on fixed runs of elements. Which of them fall in a vector loop's scalar
+// remainder, which may round differently, then does not depend on the thread count.
+template <class Body>
+void in_tiles(int64_t elements, const Body& body) {
+  constexpr int64_t kTile = 1 << 12;
+  in_parallel(ceil_div(elements, kTile), kTile, [&](int64_t first, int64_t last) {
+    body(first * kTile, std::min(last * kTile, elements));
+  });
 }
 
 // Uninitialised working memory, which std::vector would spend a pass zeroing.

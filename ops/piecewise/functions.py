@@ -1,13 +1,14 @@
 """`piecewise_linear`, and the rungs of its ladder that are plain torch."""
 
 import torch
-from gradmark.ops._common import choice
-from gradmark.ops._common.arguments import broadcast_shape, cast, promoted
-from gradmark.ops._common.autograd import apply, compiled, is_transformed
-from gradmark.ops.piecewise.fused import fused
-from gradmark.ops.piecewise.stepwise import Stepwise
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
+
+from .._common import choice
+from .._common.arguments import broadcast_shape, cast, promoted
+from .._common.autograd import apply, compiled, is_transformed
+from .fused import fused
+from .stepwise import Stepwise
 
 _load_aten = choice.cpp(__file__, "aten.cpp")
 LOADERS = {

@@ -5,11 +5,12 @@ The kernels see x as [outer, channels, inner], and each slope as [channels].
 
 from typing import Any
 
-from gradmark.ops._common.arguments import broadcast_shape
-from gradmark.ops._common.autograd import Function, apply, needs_graph
-from gradmark.ops._common.kernels import Kernel, declare, empty_like, one_by_one
-from gradmark.ops.piecewise.stepwise import gradients
 from torch import Tensor
+
+from .._common.arguments import broadcast_shape
+from .._common.autograd import Function, apply, needs_graph
+from .._common.kernels import Kernel, declare, empty_like, one_by_one
+from .stepwise import gradients
 
 
 def _batch_forward(kernel: Kernel, info: Any, dims: Any, x: Tensor, *rest: Any) -> Any:

@@ -4,9 +4,10 @@ import math
 
 import numpy as np
 import torch
-from gradmark.ops._common.kernels import empty_like, supplies
-from gradmark.ops._common.numba_rows import Array, array, jit, jit_reordering_sums, over_rows
 from torch import Tensor
+
+from .._common.kernels import empty_like, supplies
+from .._common.numba_rows import Array, array, jit, jit_reordering_sums, over_rows
 
 RUN = 2048
 BAND = 128

@@ -1,12 +1,13 @@
 """`piecewise_linear` as a gradmark op."""
 
 import torch
-from gradmark.ops._common.arguments import require_option
-from gradmark.ops._common.registration import register
-from gradmark.ops.piecewise.functions import LOADERS, piecewise_linear
 from torch import Tensor
 
 from gradmark import Op
+
+from .._common.arguments import require_option
+from .._common.registration import register
+from .functions import LOADERS, piecewise_linear
 
 
 def _inputs(shape: tuple[int, ...], slopes: str = "shared") -> tuple[Tensor, Tensor, Tensor]:

@@ -3,9 +3,10 @@
 from typing import Any
 
 import torch
-from gradmark.ops._common.autograd import Function, leave_absent_gradients, needs_graph
-from gradmark.ops._common.kernels import declare, empty_like, one_by_one
 from torch import Tensor
+
+from .._common.autograd import Function, leave_absent_gradients, needs_graph
+from .._common.kernels import declare, empty_like, one_by_one
 
 Gradients = tuple[Tensor, Tensor, Tensor]
 

@@ -4,9 +4,10 @@ import math
 from dataclasses import dataclass
 
 import torch
-from gradmark.ops._common.kernels import empty_like
-from gradmark.ops.sorting.pooling import ANCHOR, ROW, START, columns, solve
 from torch import Tensor
+
+from .._common.kernels import empty_like
+from .pooling import ANCHOR, ROW, START, columns, solve
 
 
 def inverse_of(strength: float) -> float:
@@ -109,7 +110,7 @@ class _Quadratic:
         return _group_sums(firsts, group, firsts[ANCHOR], blocks[-2], totals)
 
     def results(self, blocks: Tensor, position: Tensor, values: Tensor) -> Tensor:
-        _, start, first, count, total = blocks
+        _, start, first, count, total = blocks.unbind()
         if self.rank:
             return self.length - start - total / count + _difference(values, first) * self.inverse
         base = torch.where(first.isinf(), first, first + total / count)
@@ -147,7 +148,7 @@ class _Entropic:
         return _group_sums(firsts, group, anchor, z_mass, w_mass)
 
     def results(self, blocks: Tensor, position: Tensor, values: Tensor) -> Tensor:
-        _, start, anchor, z_mass, w_mass = blocks
+        _, start, anchor, z_mass, w_mass = blocks.unbind()
         if self.rank:
             return (_difference(values, anchor) * self.inverse).exp() * w_mass / z_mass
         return anchor + (z_mass / w_mass).log() + (position - start) * self.inverse

@@ -2,16 +2,17 @@
 
 import math
 
-from gradmark.ops._common.arguments import (
+from torch import Tensor
+
+from .._common.arguments import (
     cast,
     from_the_end,
     require_floating,
     require_option,
     widened,
 )
-from gradmark.ops._common.autograd import apply
-from gradmark.ops.sorting.projection import Projection, choose
-from torch import Tensor
+from .._common.autograd import apply
+from .projection import Projection, choose
 
 MAX_LENGTH = 2**31 - 1  # the saved plan indexes within a row in 32 bits
 

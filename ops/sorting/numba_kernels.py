@@ -4,10 +4,11 @@ import math
 
 import numpy as np
 import torch
-from gradmark.ops._common.kernels import empty_like, supplies
-from gradmark.ops._common.numba_rows import Array, array, jit, over_rows
-from gradmark.ops.sorting.eager import inverse_of
 from torch import Tensor
+
+from .._common.kernels import empty_like, supplies
+from .._common.numba_rows import Array, array, jit, over_rows
+from .eager import inverse_of
 
 SORT_BATCH = 2**14  # elements sorted by one NumPy call: enough to amortise it, and still in cache
 Block = tuple[float, float, float, float]  # start, anchor and two sums

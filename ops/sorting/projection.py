@@ -7,11 +7,12 @@ indices in solving order as int32, with the first of each block complemented (~i
 from typing import Any
 
 import torch
-from gradmark.ops._common import choice
-from gradmark.ops._common.autograd import Function, leave_absent_gradients, needs_graph
-from gradmark.ops._common.kernels import declare, empty_like, supplies
-from gradmark.ops.sorting import eager
 from torch import Tensor
+
+from .._common import choice
+from .._common.autograd import Function, leave_absent_gradients, needs_graph
+from .._common.kernels import declare, empty_like, supplies
+from . import eager
 
 LOADERS = {"cpp": choice.cpp(__file__), "numba": choice.numba("sorting"), "eager": None}
 choose = choice.chooser(LOADERS)
@@ -61,5 +62,6 @@ class Projection(Function):
         if cotangent is not None:
             in_torch = ctx.implementation == "eager" or needs_graph()
             kernel = eager.backward if in_torch else _BACKWARD[ctx.implementation]
-            gradient = kernel(cotangent, *ctx.saved_tensors, ctx.strength, ctx.rank, ctx.descending)
+            plan, weights = ctx.saved_tensors
+            gradient = kernel(cotangent, plan, weights, ctx.strength, ctx.rank, ctx.descending)
         return gradient, None, None, None, None, None, None

@@ -45,6 +45,25 @@ def isotonic_regression(values: Tensor, increasing: bool = True, dim: int = -1) 
     return (rows - _centred(rows, block, "l2")).transpose(dim, -1)
 
 
+def soft_sort_by_column(
+    values: Tensor,
+    regularization: str = "l2",
+    regularization_strength: float = 1.0,
+    column: int = 0,
+) -> Tensor:
+    order = values[..., column].sort(stable=True).indices
+    columns = values.take_along_dim(order[..., None], -2).mT
+    return _smooth(columns, regularization, regularization_strength).mT
+
+
+def soft_permute_by_column(values: Tensor, temperature: float = 1.0, column: int = 0) -> Tensor:
+    key = values[..., column]
+    weights = torch.exp(
+        -(key.sort(stable=True).values[..., None] - key[..., None, :]).abs() / temperature
+    )
+    return torch.einsum("...ij,...jk->...ik", weights, values) / weights.sum(-1, keepdim=True)
+
+
 def _smooth(ordered: Tensor, regularization: str, strength: float) -> Tensor:
     if strength == 0:
         return ordered

@@ -4,12 +4,13 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
-from gradmark.ops._common.registration import register
-from gradmark.ops.sorting import functions, reference
-from gradmark.ops.sorting.projection import LOADERS
 from torch import Tensor
 
 from gradmark import Op
+
+from .._common.registration import register
+from . import by_column, functions, reference
+from .projection import LOADERS
 
 NAMES = ("eager", "numba", "cpp")
 
@@ -50,3 +51,22 @@ for op in (soft_sort, soft_rank):
         lazy=True,
         third_party=True,
     )(partial(_torchsort, op.name))
+
+soft_sort_by_column = Op(
+    "soft_sort_by_column",
+    inputs=_normal,
+    reference=reference.soft_sort_by_column,
+    gradient="pinned",  # the other columns jump where two keys swap, so a tie has no subgradient
+    params=_strengths(3.0),
+)
+register(soft_sort_by_column, by_column.soft_sort_by_column, LOADERS, *NAMES)
+
+soft_permute_by_column = Op(
+    "soft_permute_by_column", inputs=_normal, reference=reference.soft_permute_by_column
+)
+register(
+    soft_permute_by_column,
+    partial(by_column.soft_permute_by_column, temperature=1.0),
+    by_column.PERMUTE_LOADERS,
+    *by_column.PERMUTE_LOADERS,
+)

@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from gradmark.instruments.transpose import linear_transpose
     from gradmark.loading.extensions import load_extension
     from gradmark.loading.frame import load
     from gradmark.vocabulary.errors import BuildError, GradmarkError, UnavailableError
@@ -17,6 +18,7 @@ __all__ = [
     "Implementation",
     "Op",
     "UnavailableError",
+    "linear_transpose",
     "load",
     "load_extension",
 ]
@@ -28,6 +30,7 @@ _HOMES = {
     "Implementation": "vocabulary.op",
     "Op": "vocabulary.op",
     "UnavailableError": "vocabulary.errors",
+    "linear_transpose": "instruments.transpose",
     "load": "loading.frame",
     "load_extension": "loading.extensions",
 }

@@ -33,7 +33,8 @@ def measure_memory(workload: Workload) -> MemoryUse:
         libc.PyMem_RawFree(marker)
         outputs = [output.untyped_storage().data_ptr() for output in as_outputs(returned)]
         with memray.FileReader(trace) as reader:
-            return _replay(reader.get_allocation_records(), marker, outputs)
+            use = _replay(reader.get_allocation_records(), marker, outputs)
+    return use
 
 
 def _replay(records: Iterable[Any], marker: int, outputs: list[int]) -> MemoryUse:

@@ -64,7 +64,7 @@ class Reference:
     def at(self, problem: Problem, cotangents: Cotangents | None = None) -> Answer | None:
         """The answer to a nearby problem; None if that is outside the reference's domain."""
         evaluation = self._evaluate(problem, cotangents or self.cotangents)
-        return evaluation and flatten(evaluation, problem)
+        return flatten(evaluation, problem) if evaluation else None
 
     def _evaluate(self, problem: Problem, cotangents: Cotangents) -> Evaluation | None:
         try:

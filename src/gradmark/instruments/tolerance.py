@@ -58,8 +58,8 @@ class Tolerance:
             slack * epsilon * max(size, noise.conditioning),
             4 * noise.rounding * epsilon / _EPSILON_64,
         )
-        narrow = self._narrow and self._narrow[index]
-        own_error = finite_or_zero((expected if narrow is None else narrow) - expected).abs()
+        narrow = self._narrow[index] if self._narrow else expected
+        own_error = finite_or_zero(narrow - expected).abs()
         allowed = min(allowed, max(_CEILING * size, 4 * largest(own_error)))
         return max(allowed, self._floor * size, self.floor(index)) + 2 * own_error
 
@@ -78,7 +78,7 @@ class Tolerance:
     @cached_property
     def _narrow(self) -> Answer | None:
         evaluation = self._reference.narrow
-        return evaluation and flatten(evaluation, self._reference.problem)
+        return flatten(evaluation, self._reference.problem) if evaluation else None
 
     @cached_property
     def _noise(self) -> list[_Noise]:

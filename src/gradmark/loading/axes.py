@@ -1,6 +1,7 @@
 """The values of a sweep's axes, from the ways that people write them."""
 
 import re
+from typing import Any
 
 from gradmark.vocabulary.case import Shape
 from gradmark.vocabulary.errors import unknown
@@ -11,7 +12,7 @@ MAX_DIMENSIONS = 64
 
 def parse_shape(given: object) -> Shape:
     """A shape from [128, 1000], "128x1000" or 1000."""
-    sizes = given if isinstance(given, list) else [given]
+    sizes: list[Any] = given if isinstance(given, list) else [given]
     if isinstance(given, str):
         words = re.split(r"[xX×*,]", given.strip(" ()[],"))
         numbers = all(re.fullmatch(r"\s*[0-9][0-9_]{0,24}\s*", word) for word in words)

@@ -27,9 +27,10 @@ def describe_environment() -> Environment:
         "memory": f"{memory_gib:.0f} GiB",
         "gpu": ", ".join(map(torch.cuda.get_device_name, range(torch.cuda.device_count()))),
     }
+    fingerprint = hashlib.sha256(repr(hardware).encode()).hexdigest()[:6]
     facts = {
         # Named after the hardware, because a host name may name a person, and changes on CI.
-        "machine": f"{platform.machine()}-{hashlib.sha256(repr(hardware).encode()).hexdigest()[:6]}",
+        "machine": f"{platform.machine()}-{fingerprint}",
         **hardware,
         "cpu_capability": torch.backends.cpu.get_cpu_capability(),
         "cpu_governor": machine.cpu_governor(),

@@ -85,7 +85,7 @@ def stored_runs(store: Path, warn: Callable[[str], None]) -> list[StoredRun]:
     """The store's runs, oldest first. One that cannot be read is reported and left out."""
     if not store.is_dir():
         raise GradmarkError(f"there is no store at {store}; `gradmark run` makes one")
-    runs = {}
+    runs: dict[str, StoredRun] = {}
     for path in sorted(store.glob(f"*/{HEADER}")):
         try:
             header = _read_header(path)

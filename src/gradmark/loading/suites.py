@@ -63,7 +63,8 @@ class Sweep(Table):
 
     @model_validator(mode="after")
     def _limit_size(self) -> "Sweep":
-        axes = (self.shape, self.dtype, self.device, self.threads, *self.params.values())
+        axes: list[list[Any]] = [self.shape, self.dtype, self.device, self.threads]
+        axes += self.params.values()
         count = math.prod(map(len, axes)) * len(self.implementations or [None])
         if count > MAX_CASES_PER_SWEEP:
             raise ValueError(f"{count:,} cases are more than the limit of {MAX_CASES_PER_SWEEP:,}")

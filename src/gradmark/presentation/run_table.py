@@ -23,7 +23,7 @@ _STYLES = {Status.OK: "green", Status.SUSPECT: "yellow", Status.SKIPPED: "dim"}
 MAX_REASON_LINES = 20
 
 
-def status_cell(status: Status) -> Cell:
+def status_cell(status: Status) -> tuple[str, str]:
     return status.value, _STYLES.get(status, "bold red")
 
 

@@ -20,7 +20,7 @@ MIN_ROUNDS = 3
 MAX_ROUNDS = 30
 PRECISION = 0.02  # stop early once every interval is within this share of its centre
 # Stopping on a narrow interval favours lucky samples. At this level, 95% of them still cover.
-ALPHA = 0.04
+ALPHA = 0.025
 
 # Told what is being worked on, and how many cases are done.
 Progress = Callable[[Case, float], None]
@@ -37,7 +37,7 @@ def run(plan: Plan, store: Path, progress: Progress) -> Run:
 
         measured = measure_point(plan, cases, report)
         writer.append(measured)
-        measurements += measured
+        measurements.extend(measured)
     writer.seal()
     return Run(header, tuple(measurements))
 

@@ -1,0 +1,71 @@
+import json
+import shutil
+
+import pytest
+
+import gradmark
+from gradmark.loading.store import stored_runs
+from gradmark.vocabulary.case import Case, Params
+from gradmark.vocabulary.records import Interval, Status
+from support.records import measurement, write_run
+
+COLUMNS = (
+    "run_id started commit op implementation shape dtype device threads params status reason "
+    "forward_s backward_s total_s first_call_s peak_bytes saved_bytes value_error grad_error"
+)
+MEASUREMENTS = (
+    measurement([1e-3, 2e-3, 9e-3], peak_bytes=2**40, speedup=Interval(2, 1, 3), baseline="a"),
+    measurement(
+        [], Case("ü", "b", (), params=Params({"k": [1, "é"]})), Status.ERROR, reason="x\ny"
+    ),
+)
+
+
+@pytest.mark.parametrize("seal", [True, False])
+def test_a_run_reads_back_as_it_was_written(tmp_path, seal):
+    write_run(tmp_path, MEASUREMENTS, seal=seal)
+    (run,) = stored_runs(tmp_path, pytest.fail)
+    assert run.read().measurements == MEASUREMENTS
+
+
+def test_load_gives_medians_and_nulls(tmp_path):
+    write_run(tmp_path, MEASUREMENTS, night=1)
+    write_run(tmp_path, MEASUREMENTS[:1], night=0, commit="abc")
+    frame = gradmark.load(tmp_path)
+    assert list(frame.columns[:20]) == COLUMNS.split()
+    assert frame.started.is_monotonic_increasing
+    assert frame.loc[0, ["commit", "shape", "total_s"]].tolist() == ["abc", (4, 5), 4e-3]
+    assert frame.loc[2, "forward_s":"grad_error"].isna().all()
+
+
+def test_a_run_is_written_once(tmp_path):
+    write_run(tmp_path, MEASUREMENTS)
+    with pytest.raises(gradmark.GradmarkError, match="cannot write"):
+        write_run(tmp_path, [])
+    assert len(gradmark.load(tmp_path)) == 2
+
+
+def test_stores_merge_by_copying(tmp_path):
+    first = write_run(tmp_path / "a", MEASUREMENTS)
+    write_run(tmp_path / "b", MEASUREMENTS, night=1)
+    shutil.copytree(tmp_path / "b", tmp_path / "a", dirs_exist_ok=True)
+    shutil.copytree(first, tmp_path / "a" / "a copy")
+    assert len(gradmark.load(tmp_path / "a")) == 4
+
+
+def test_a_write_that_was_cut_short_loses_only_itself(tmp_path):
+    journal = write_run(tmp_path, MEASUREMENTS, seal=False) / "journal.jsonl"
+    journal.write_bytes(journal.read_bytes()[:-9])
+    assert gradmark.load(tmp_path).op.tolist() == ["act"]
+
+
+def test_damaged_and_newer_runs_are_named_and_the_rest_load(tmp_path):
+    folders = [write_run(tmp_path, MEASUREMENTS, night) for night in range(4)]
+    (folders[0] / "measurements.parquet").write_bytes(b"PAR1")
+    (folders[1] / "run.json").write_text("[]")
+    (folders[2] / "run.json").write_text(json.dumps({"format_version": 99}))
+    with pytest.warns(UserWarning) as caught:
+        assert set(gradmark.load(tmp_path).run_id) == {folders[3].name}
+    messages = " ".join(str(each.message) for each in caught)
+    assert all(folder.name in messages for folder in folders[:3])
+    assert "upgrade gradmark" in messages

@@ -1,0 +1,78 @@
+"""A user's project in a temporary folder, and the real command run in it."""
+
+import json
+import os
+import subprocess
+import sys
+import textwrap
+from dataclasses import dataclass
+from pathlib import Path
+
+CHECKOUT = Path(__file__).parents[2]
+COMMAND = [sys.executable, "-P", "-m", "gradmark"]
+SETTINGS = "[tool.gradmark]\ninterpreters = 1\nbudget = 0.05\n"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+    def by(self, *keys):
+        rows = self.json
+        return {row[keys[0]] if len(keys) == 1 else tuple(map(row.get, keys)): row for row in rows}
+
+
+class Project:
+    def __init__(self, root):
+        self.root = root
+        self.write("pyproject.toml", SETTINGS)
+
+    def write(self, name, text):
+        path = self.root / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(text))
+        return path
+
+    def gradmark(self, *arguments, **environment):
+        inherited = {name: value for name, value in os.environ.items() if "GITHUB" not in name}
+        done = subprocess.run(
+            [*COMMAND, *map(str, arguments)],
+            cwd=self.root,
+            env=inherited | environment,
+            capture_output=True,
+            text=True,
+            timeout=400,
+        )
+        assert "Traceback" not in done.stderr, done.stderr
+        return Outcome(done.returncode, done.stdout, done.stderr)
+
+    def git(self, *arguments):
+        identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+        command = ["git", *identity, "-c", "commit.gpgsign=false", *arguments]
+        done = subprocess.run(command, cwd=self.root, capture_output=True, text=True, check=True)
+        return done.stdout.strip()
+
+    def commit(self, message="change"):
+        if not (self.root / ".git").exists():
+            self.git("init", "--initial-branch=main")
+            self.write(".gitignore", "results/\n__pycache__/\n")
+        self.git("add", "--all")
+        self.git("commit", "--allow-empty", "--message", message)
+        return self.git("rev-parse", "HEAD")
+
+
+def python(code, **environment):
+    """Run code in a fresh interpreter."""
+    return subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(code)],
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        timeout=400,
+    )
