@@ -4,6 +4,7 @@
 // rows with a pair for each column. Tiles are fixed, so sums do not depend on the thread count.
 #include <vector>
 
+#include "simd.h"
 #include "tensors.h"
 
 namespace gradmark::piecewise {
@@ -86,40 +87,39 @@ std::tuple<Tensor, Tensor, Tensor> backward(const Tensor& given_cotangent, const
   const Layout layout(input, negative, positive, inner_dims);
   const int64_t channels = layout.channels;
   const int64_t partials = layout.tiles() * (layout.inner > 1 ? 1 : channels);
-  std::vector<double> sums(2 * partials);
-  double *sums_below = sums.data(), *sums_above = sums.data() + partials;
   with_dtype_of(input, [&]<class T>() {
+    std::vector<T> sums(2 * partials);  // a tile's are short; the totals below are in double
+    T *sums_below = sums.data(), *sums_above = sums.data() + partials;
     const T *g = read<T>(cotangent), *x = read<T>(input);
     const T *belows = read<T>(negative), *aboves = read<T>(positive);
     T* dx = write<T>(gradient);
     layout.for_each_tile(
         [=](int64_t tile, int64_t at, int64_t count) {
           const T below = belows[layout.channel_of(tile)], above = aboves[layout.channel_of(tile)];
-          T sum_below = 0, sum_above = 0;
-#pragma omp simd reduction(+ : sum_below, sum_above)
-          for (int64_t i = at; i < at + count; ++i) {
-            const T product = g[i] * x[i];
-            dx[i] = g[i] * (x[i] >= 0 ? above : below);
-            sum_below += x[i] >= 0 ? 0 : product;
-            sum_above += x[i] >= 0 ? product : 0;
-          }
-          sums_below[tile] = sum_below;
-          sums_above[tile] = sum_above;
+          Vector<T> sum_below{}, sum_above{};
+          for_each_vector<T>(at, at + count, [&, g, x, dx, below, above](auto lanes) {
+            const Vector<T> value = lanes.of(x), incoming = lanes.of(g), product = incoming * value;
+            lanes.set(dx, incoming * (value >= 0 ? splat(above) : splat(below)));
+            sum_below += value >= 0 ? Vector<T>{} : product;
+            sum_above += value >= 0 ? product : Vector<T>{};
+          });
+          sums_below[tile] = sum_of_lanes<double>(sum_below);
+          sums_above[tile] = sum_of_lanes<double>(sum_above);
         },
         [=](int64_t tile, int64_t at) {
-#pragma omp simd
-          for (int64_t i = 0; i < channels; ++i) {
-            const T value = x[at + i], product = g[at + i] * value;
-            const T below = belows[i], above = aboves[i];
-            dx[at + i] = g[at + i] * (value >= 0 ? above : below);
-            sums_below[tile * channels + i] += value >= 0 ? 0 : product;
-            sums_above[tile * channels + i] += value >= 0 ? product : 0;
-          }
+          T *sum_below = sums_below + tile * channels, *sum_above = sums_above + tile * channels;
+          for_each_vector<T>(0, channels, [=](auto lanes) {
+            const Vector<T> value = lanes.of(x + at), incoming = lanes.of(g + at);
+            const Vector<T> product = incoming * value, zero{};
+            lanes.set(dx + at, incoming * (value >= 0 ? lanes.of(aboves) : lanes.of(belows)));
+            lanes.set(sum_below, lanes.of(sum_below) + (value >= 0 ? zero : product));
+            lanes.set(sum_above, lanes.of(sum_above) + (value >= 0 ? product : zero));
+          });
         });
-    const auto total_into = [&](const Tensor& tensor, const double* partial) {
+    const auto total_into = [&](const Tensor& tensor, const T* partial) {
       std::vector<double> totals(channels);
       const int64_t runs = layout.runs_per_line();
-      for (const double* end = partial + partials; partial < end;) {
+      for (const T* end = partial + partials; partial < end;) {
         for (double& total : totals) {
           for (int64_t run = 0; run < runs; ++run) total += *partial++;
         }

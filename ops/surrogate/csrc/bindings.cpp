@@ -1,4 +1,5 @@
 // The surrogates' backward passes, each in one sweep over memory.
+#include <limits>
 #include <string>
 
 #include "normal.h"
@@ -10,19 +11,21 @@ namespace {
 constexpr double kFloor = 1e-9;
 
 template <class T>
-T at_least_floor(T total) {
-  return total < T(kFloor) ? T(kFloor) : total;
-}
-
-template <class T>
 struct Shares {
-  T first, second;
+  Vector<T> first, second;
 };
 
 template <class T>
-Shares<T> gauss_shares(T a, T b, T sigma) {
-  const T tail = upper_tail(a == b ? T(0) : std::abs(a - b) / sigma);
+GRADMARK_INLINE Shares<T> gauss_shares(Vector<T> a, Vector<T> b, T inverse_sigma) {
+  const Vector<T> gap = a == b ? Vector<T>{} : (a > b ? a - b : b - a);  // equal infinities tie
+  const Vector<T> tail = upper_tail(gap * inverse_sigma);
   return {a > b ? 1 - tail : tail, a > b ? tail : 1 - tail};
+}
+
+template <class T>
+GRADMARK_INLINE Shares<T> proportional_shares(Vector<T> a, Vector<T> b) {
+  const Vector<T> total = a + b < T(kFloor) ? splat(T(kFloor)) : a + b;
+  return {a / total, b / total};
 }
 
 std::tuple<Tensor, Tensor> binary_backward(const Tensor& given_cotangent,
@@ -41,23 +44,21 @@ std::tuple<Tensor, Tensor> binary_backward(const Tensor& given_cotangent,
     T *da = write<T>(first_gradient), *db = write<T>(second_gradient);
     const auto share_out = [&](auto shares_of) {
       in_tiles(cotangent.numel(), [=](int64_t begin, int64_t end) {
-#pragma omp simd
-        for (int64_t i = begin; i < end; ++i) {
-          const T incoming = g[i];
-          da[i] = incoming * shares_of(a[i], b[i]).first;
-          db[i] = incoming * shares_of(a[i], b[i]).second;
-        }
+        for_each_vector<T>(begin, end, [=](auto lanes) {
+          const Vector<T> incoming = lanes.of(g);
+          const Shares<T> shares = shares_of(lanes.of(a), lanes.of(b));
+          lanes.set(da, incoming * shares.first);
+          lanes.set(db, incoming * shares.second);
+        });
       });
     };
     if (op == "gauss_max") {
-      share_out([sigma = T(sigma)](T a, T b) { return gauss_shares(a, b, sigma); });
+      const T inverse = std::min<double>(1 / sigma, std::numeric_limits<T>::max());
+      share_out([=](Vector<T> a, Vector<T> b) { return gauss_shares<T>(a, b, inverse); });
     } else if (op == "max_proportional") {
-      share_out([](T a, T b) {
-        const T total = at_least_floor(a + b);
-        return Shares<T>{a / total, b / total};
-      });
+      share_out([](Vector<T> a, Vector<T> b) { return proportional_shares<T>(a, b); });
     } else {
-      share_out([](T, T) { return Shares<T>{0.5, 0.5}; });
+      share_out([](Vector<T>, Vector<T>) { return Shares<T>{splat(T(0.5)), splat(T(0.5))}; });
     }
   });
   return {first_gradient, second_gradient};
@@ -94,7 +95,7 @@ Tensor proportional_backward(const Tensor& given_cotangent, const Tensor& given_
     const T* g = read<T>(cotangent);
     for_each_row<T>(rows, gradient, [=](int64_t row, const T* a, T* da, int64_t length) {
       const double sum = sum_of(length, [=](int64_t i) { return a[i]; });
-      const double total = clamped ? at_least_floor(sum) : sum, incoming = g[row];
+      const double total = clamped && sum < kFloor ? kFloor : sum, incoming = g[row];
       const double factor = incoming / total;
       if (total == 0) {
         std::fill_n(da, length, incoming / length);

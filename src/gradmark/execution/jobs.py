@@ -68,7 +68,7 @@ class CaseJob:
         return measure_memory(self._workload)
 
     def warm_up(self) -> None:
-        self._workload.warm_up()
+        self._workload.warm_up(discard_page_faults=self._assignment.pin_allocator)
 
     def take_turn(self) -> Turn:
         turn = self._workload.take_turn()

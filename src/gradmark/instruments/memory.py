@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import sys
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
@@ -26,6 +27,7 @@ def measure_memory(workload: Workload) -> MemoryUse:
     with tempfile.TemporaryDirectory(prefix="gradmark-") as folder:
         trace = Path(folder) / "allocations"
         with memray.Tracker(destination=memray.FileDestination(trace, compress_on_exit=False)):
+            sys.setprofile(None)  # memray's stacks are not needed, and Python allocates for them
             returned = workload.forward()
             gc.collect()
             marker = libc.PyMem_RawMalloc(_MARKER_BYTES)

@@ -1,6 +1,7 @@
 """One forward and one backward: the unit that is timed and whose memory is counted."""
 
 import gc
+import resource
 import time
 from collections.abc import Callable
 
@@ -13,6 +14,11 @@ from gradmark.vocabulary.records import Turn
 
 TURN_NS = 3_000_000  # short enough that neighbouring turns meet the same machine
 MAX_TURN_SAMPLES = 32
+# Even a pinned heap grows in fits for its first few dozen iterations, as aligned blocks fragment
+# it. Such an iteration is repeated, until it is plain that the op itself faults pages in.
+MAX_PAGE_FAULTS = 8
+MAX_REPEATS = 40
+MAX_REPEAT_NS = 2_000_000_000
 
 
 class Workload:
@@ -32,7 +38,7 @@ class Workload:
         start = self._now()
         self.backward(outputs)
         self.first_call_s = (forward_ns + self._now() - start) / 1e9
-        self._iteration_ns = 0
+        self._iteration_ns = self._repeats_left = self._repeated_ns = 0
 
     def forward(self) -> Tensor | tuple[Tensor, ...]:
         return self._function(*self._arguments)  # type: ignore[no-any-return]
@@ -43,8 +49,9 @@ class Workload:
         ends = outputs if isinstance(outputs, Tensor) else [outputs[index] for index in self._ends]
         return torch.autograd.grad(ends, self._variables, self._cotangents, allow_unused=True)
 
-    def warm_up(self) -> None:
+    def warm_up(self, discard_page_faults: bool) -> None:
         """Grow the heap to its working size, and learn roughly how long an iteration takes."""
+        self._repeats_left = MAX_REPEATS if discard_page_faults else 0
         spent = 0
         for _ in range(3):
             self._iteration_ns = sum(self._time_iteration())
@@ -68,6 +75,16 @@ class Workload:
         return Turn(*zip(*samples, strict=True))
 
     def _time_iteration(self) -> tuple[int, int]:
+        while self._repeats_left and self._repeated_ns < MAX_REPEAT_NS:
+            faults = _page_faults()
+            sample = self._iterate()
+            if _page_faults() - faults <= MAX_PAGE_FAULTS:
+                return sample
+            self._repeats_left -= 1
+            self._repeated_ns += sum(sample)
+        return self._iterate()
+
+    def _iterate(self) -> tuple[int, int]:
         start = self._now()
         outputs = self.forward()
         middle = self._now()
@@ -75,6 +92,10 @@ class Workload:
         end = self._now()
         del gradients  # held until now, so that freeing them is not timed
         return middle - start, end - middle
+
+
+def _page_faults() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
 
 
 def _clock(device: torch.device) -> Callable[[], int]:
