@@ -56,7 +56,6 @@ soft_sort_by_column = Op(
     "soft_sort_by_column",
     inputs=_normal,
     reference=reference.soft_sort_by_column,
-    gradient="pinned",  # the other columns jump where two keys swap, so a tie has no subgradient
     params=_strengths(3.0),
 )
 register(soft_sort_by_column, by_column.soft_sort_by_column, LOADERS, *NAMES)

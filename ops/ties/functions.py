@@ -2,6 +2,7 @@
 
 import math
 
+import torch
 from torch import Tensor
 
 from .._common import choice
@@ -88,11 +89,12 @@ def _reduce(x: Tensor, dim: Dims, kind: str, ties: str, implementation: str | No
 
 
 def _built_in(rows: Tensor, kind: str, ties: str) -> Tensor:
-    if ties == "even" and rows.ndim == 1:
+    # vmap turns torch's whole-tensor reductions into ones along a dimension, with another policy.
+    if ties == "even" and rows.ndim == 1 and not torch._C._functorch.is_batchedtensor(rows):
         return rows.median() if kind == "median" else rows.max() if kind == "max" else rows.min()
     if kind == "median":
         raise choice.InapplicableError(
-            'torch has this median only for the whole tensor, with ties="even"'
+            'torch has this median only for the whole tensor, with ties="even", outside vmap'
         )
     if ties == "even":
         return extreme(rows, kind == "max")

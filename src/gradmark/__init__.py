@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from gradmark.instruments.checking.assertion import assert_gradients
     from gradmark.instruments.transpose import linear_transpose
     from gradmark.loading.extensions import load_extension
     from gradmark.loading.frame import load
@@ -18,6 +19,7 @@ __all__ = [
     "Implementation",
     "Op",
     "UnavailableError",
+    "assert_gradients",
     "linear_transpose",
     "load",
     "load_extension",
@@ -30,6 +32,7 @@ _HOMES = {
     "Implementation": "vocabulary.op",
     "Op": "vocabulary.op",
     "UnavailableError": "vocabulary.errors",
+    "assert_gradients": "instruments.checking.assertion",
     "linear_transpose": "instruments.transpose",
     "load": "loading.frame",
     "load_extension": "loading.extensions",

@@ -127,7 +127,8 @@ def test_vmap_and_func_grad_match_a_loop(covered):
             ]
             dims = tuple(1 if i in batched else None for i in range(count))
             gradients, outputs = torch.vmap(both, dims)(*stacked)
-            assert_close(torch.vmap(function, dims)(*stacked), outputs)
+            with suppress(UnavailableError):
+                assert_close(torch.vmap(function, dims)(*stacked), outputs)
             for index, row in enumerate(rows):
                 expected = evaluate(function, replace(first, arguments=tuple(row)))
                 assert_close(((outputs[index],), tuple(g[index] for g in gradients)), expected)

@@ -23,10 +23,10 @@ class Outcome(Protocol):
     def third_party(self) -> bool: ...
 
 
-def exit_code(outcomes: Iterable[Outcome]) -> ExitCode:
+def exit_code(outcomes: Iterable[Outcome], strict: bool = False) -> ExitCode:
     outcomes = list(outcomes)
     own = [outcome.status for outcome in outcomes if not outcome.third_party]
-    if Status.WRONG in own:
+    if Status.WRONG in own or (strict and Status.SUSPECT in own):
         return ExitCode.WRONG
     if any(status.is_failure for status in own):
         return ExitCode.FAILED

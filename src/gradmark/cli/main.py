@@ -8,12 +8,13 @@ from typing import Annotated
 from typer import Exit, Option, Typer
 
 import gradmark
-from gradmark.cli import listing, run
+from gradmark.cli import check, listing, run
 from gradmark.cli.exit_codes import ExitCode
 from gradmark.vocabulary.errors import GradmarkError
 
 app = Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command("run")(run.run)
+app.command("check")(check.check)
 app.command("list")(listing.list_ops)
 
 

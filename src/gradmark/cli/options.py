@@ -37,4 +37,5 @@ Allocator = Annotated[
     str | None,
     Option("--allocator", metavar="pinned|system", help="With system, page faults count too."),
 ]
+Seed = Annotated[int | None, Option("--seed", metavar="N", help="For the inputs. Default: 0.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON list and nothing else.")]

@@ -25,7 +25,7 @@ def discover(
     while True:
         # A new worker after each failure, since a failed import leaves half of itself behind.
         with Worker(interpreters) as worker:
-            _ask(worker, "gradmark.loading.registry:Scanner", project)
+            ask(worker, "gradmark.loading.registry:Scanner", project)
             for file in pending:
                 try:
                     worker.call("scan", file, timeout=timeout, doing="importing it")
@@ -34,7 +34,7 @@ def discover(
                     pending.remove(file)
                     break
             else:
-                return Catalogue(_ask(worker, "entries"), tuple(broken))
+                return Catalogue(ask(worker, "entries"), tuple(broken))
 
 
 def survey(
@@ -42,12 +42,12 @@ def survey(
 ) -> tuple[Environment, dict[str, str | None]]:
     """The environment, and for each device why it cannot be used, if it cannot."""
     with Worker(interpreters) as worker:
-        _ask(worker, "gradmark.execution.jobs:MachineJob")
-        obstacles = {device: _ask(worker, "device_obstacle", device) for device in set(devices)}
-        return _ask(worker, "describe_environment"), obstacles
+        ask(worker, "gradmark.execution.jobs:MachineJob")
+        obstacles = {device: ask(worker, "device_obstacle", device) for device in set(devices)}
+        return ask(worker, "describe_environment"), obstacles
 
 
-def _ask(worker: Worker, name: str, *arguments: object) -> Any:
+def ask(worker: Worker, name: str, *arguments: object) -> Any:
     try:
         return worker.call(name, *arguments, timeout=MIN_LOAD_TIMEOUT, doing="starting up")
     except CaseError as error:

@@ -118,6 +118,12 @@ class Interpreters:
     def __getitem__(self, round_number: int) -> Interpreter:
         return self._members[round_number % len(self._members)]
 
+    def __len__(self) -> int:
+        return len(self._members)
+
+    def refresh(self, slot: int) -> None:
+        self[slot].preload(list(self._wanted))
+
     def want(self, modules: Iterable[str]) -> None:
         self._wanted |= dict.fromkeys(modules)
 

@@ -10,8 +10,10 @@ from gradmark.vocabulary.records import Status
 
 # Slow to import and safe to fork after. Once a worker has needed one, the servers load it.
 PRELOADABLE = (
+    "gradmark.execution.check_job",
     "numba.core.registry",
     "scipy.linalg",
+    "torch._decomp.decompositions_for_jvp",
     "torch._dynamo",
     "torch._inductor.compile_fx",
 )

@@ -1,6 +1,7 @@
 """Holds an implementation's values and gradients against the float64 reference."""
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -12,6 +13,8 @@ from gradmark.instruments.reference import Reference, flatten, largest
 from gradmark.instruments.tolerance import Tolerance
 from gradmark.vocabulary.dtypes import dtype_name
 from gradmark.vocabulary.op import Contract, Function
+
+_CUT_OFF = 5e-9  # torch's softplus turns linear at 20, which is off by 2e-9 even in float64
 
 
 @dataclass(frozen=True)
@@ -25,9 +28,13 @@ class Mismatch:
     expected: Tensor | None = None
     off: Tensor | None = None
 
+    def describe(self, name_of: Callable[[int], str] = "input {}".format) -> str:
+        if self.is_gradient:
+            return f"the gradient of {name_of(self.position)} {self.problem}"
+        return f"output {self.position} {self.problem}"
+
     def __str__(self) -> str:
-        subject = "the gradient of input" if self.is_gradient else "output"
-        return f"{subject} {self.position} {self.problem}"
+        return self.describe()
 
 
 @dataclass(frozen=True)
@@ -41,8 +48,12 @@ class Agreement:
 
 
 class Oracle:
-    def __init__(self, reference: Reference, contract: Contract) -> None:
+    def __init__(
+        self, reference: Reference, contract: Contract, allowances: Sequence[float] = ()
+    ) -> None:
+        """`allowances` are further absolute tolerances, for each output and then each gradient."""
         self.reference = reference
+        self._allowances = allowances or [0.0] * len(reference.answer)
         self._any_subgradient = contract == "exact"
         self._tolerance = Tolerance(reference)
         self._output_count = len(reference.evaluation.outputs)
@@ -51,7 +62,7 @@ class Oracle:
         return self.judge_call(call_forward(function, self.reference.problem))
 
     def judge_call(self, call: Call) -> Agreement:
-        if mismatches := self._malformed(call.outputs):
+        if mismatches := self.malformed(call.outputs):
             return Agreement(mismatches)
         return self.compare(call.finish(self.reference.cotangents))
 
@@ -61,11 +72,15 @@ class Oracle:
         sizes = [largest(tensor) for tensor in self.reference.answer]
         tolerances = []
         for index, error in enumerate(errors):
-            tolerance = torch.tensor(self._tolerance.floor(index), dtype=torch.float64)
+            floor = max(self._tolerance.floor(index), self._allowances[index])
+            if _is_cut_off(error, floor, sizes[index]):
+                floor = _CUT_OFF * sizes[index]
+            tolerance = torch.tensor(floor, dtype=torch.float64)
             if not self._is_floating(index):
                 tolerance = torch.zeros(())
             elif (error > tolerance).any():
-                tolerance, sizes[index] = self._tolerance.full(index), self._tolerance.size(index)
+                tolerance = self._tolerance.full(index).clamp(min=floor)
+                sizes[index] = self._tolerance.size(index)
             tolerances.append(tolerance.expand_as(error))
         suspects = off = list(map(torch.gt, errors, tolerances))
         if any(map(Tensor.any, suspects)):
@@ -101,7 +116,7 @@ class Oracle:
             is_evidence |= expected.isinf() & (actual != expected)
         return errors.masked_fill_(~is_evidence, 0)
 
-    def _malformed(self, outputs: tuple[Tensor, ...]) -> tuple[Mismatch, ...]:
+    def malformed(self, outputs: tuple[Tensor, ...]) -> tuple[Mismatch, ...]:
         expected = self.reference.evaluation.outputs
         if len(outputs) != len(expected):
             problem = f"is amiss: there are {len(outputs)} outputs, and {len(expected)} expected"
@@ -142,7 +157,7 @@ class Oracle:
         else:
             size = f"off by {error:.2g} of its size" if math.isfinite(error) else "not finite"
             summary = f"is {size}{_share(off)}"
-        got, wanted = _distinct(float(actual[worst]), float(expected[worst]))
+        got, wanted = distinct(float(actual[worst]), float(expected[worst]))
         return Mismatch(
             gradient >= 0,
             index if gradient < 0 else problem.differentiated[gradient],
@@ -151,6 +166,13 @@ class Oracle:
             expected.view(shape),
             off.view(shape),
         )
+
+
+def _is_cut_off(errors: Tensor, floor: float, size: float) -> bool:
+    """Whether a few elements are off as by a series that is cut short, not by a downcast."""
+    if not errors.numel() or not floor < float(errors.max()) <= _CUT_OFF * size:
+        return False
+    return 3 * int((errors > floor).sum()) < max(errors.numel(), 4)
 
 
 def _relative(errors: Tensor, size: float) -> float:
@@ -165,7 +187,7 @@ def _share(off: Tensor) -> str:
     return f" in {count:,} of {total:,} elements ({100 * count / total:.3g}%)"
 
 
-def _distinct(first: float, second: float) -> tuple[str, str]:
+def distinct(first: float, second: float) -> tuple[str, str]:
     """Both numbers, with enough digits to show that they differ."""
     digits = next((n for n in range(4, 17) if f"{first:.{n}g}" != f"{second:.{n}g}"), 16) + 1
     return f"{first:.{digits}g}", f"{second:.{digits}g}"

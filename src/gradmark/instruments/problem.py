@@ -30,6 +30,8 @@ class Problem:
     differentiated: tuple[int, ...]
     dtype: torch.dtype
     device: torch.device = CPU
+    shape: Shape | None = None  # what `inputs` was asked for
+    seed: int = 0
 
     @property
     def variables(self) -> list[Tensor]:
@@ -47,6 +49,13 @@ class Problem:
     def map_floating(self, change: Callable[[Tensor], Tensor]) -> "Problem":
         changed = (change(value) if is_floating(value) else value for value in self.arguments)
         return replace(self, arguments=tuple(changed))
+
+    def map_variables(self, change: Callable[[Tensor], Tensor]) -> "Problem":
+        return self.with_variables(map(change, self.variables))
+
+    def with_argument(self, position: int, value: Tensor) -> "Problem":
+        arguments = (*self.arguments[:position], value, *self.arguments[position + 1 :])
+        return replace(self, arguments=arguments)
 
     def with_variables(self, variables: Iterable[Tensor]) -> "Problem":
         new = dict(zip(self.differentiated, variables, strict=True))
@@ -89,7 +98,7 @@ def make_problem(
     )
     if not differentiated:
         raise TypeError("inputs returned no floating tensor to differentiate")
-    problem = Problem(tuple(arguments), differentiated, dtype, device)
+    problem = Problem(tuple(arguments), differentiated, dtype, device, shape, seed)
     return problem.map_floating(lambda value: copy_with_layout(value, CPU, dtype))
 
 
@@ -186,7 +195,7 @@ class Call:
 
 def call_forward(function: Function, problem: Problem) -> Call:
     arguments = problem.fresh()
-    seed_everything(0)  # an op that draws random numbers gets the same ones as its reference
+    seed_everything(problem.seed + 2)  # a random op draws the same numbers as its reference
     with torch.enable_grad():
         outputs = as_outputs(function(*arguments))
     return Call(arguments, [arguments[position] for position in problem.differentiated], outputs)

@@ -24,6 +24,7 @@ def cpu_governor() -> str | None:
     return read_system_file("/sys/devices/system/cpu/cpu0/cpufreq/scaling_governor")
 
 
+@functools.cache
 def has_glibc() -> bool:
     return platform.libc_ver()[0] == "glibc"
 

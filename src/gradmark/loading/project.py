@@ -1,9 +1,11 @@
 """Where a project keeps its ops and suites, and where the built-in ones are."""
 
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
 from gradmark.vocabulary.catalogue import OpFile
+from gradmark.vocabulary.errors import GradmarkError
 
 PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel holds ops/ and suites/ inside the package; a checkout, at its top level.
@@ -27,6 +29,26 @@ class Project:
         """Built-in files first, so that a project can extend or replace their ops."""
         files = _op_files(self.built_in_root / "ops", "gradmark.ops")
         return files if self.is_gradmark else files + _op_files(self.root / "ops", "ops")
+
+    def op_files_at(self, path: Path, label: str) -> list[OpFile]:
+        """The op files that a path names: one file or package, or a folder of them."""
+        if not path.exists():
+            raise GradmarkError(f"{label}: no such file")
+        path = path.resolve()
+        known = [
+            file
+            for file in self.op_files()
+            if path.is_relative_to(file.path.resolve()) or path == file.path.parent.resolve()
+        ]
+        if known:
+            return known
+        is_folder = path.is_dir() and not (path / "__init__.py").is_file()
+        paths = [file.path for file in _op_files(path, "")] if is_folder else [path]
+        # Named after the whole path, so that it stands in for no module of its own name.
+        return [OpFile(f"loose_{zlib.crc32(bytes(each)):08x}", each) for each in paths]
+
+    def relative(self, text: str) -> str:
+        return text.removeprefix(f"{self.root}/")
 
     def without_private_paths(self, text: str) -> str:
         """The text, fit to store: paths are relative to the project or to the home folder."""

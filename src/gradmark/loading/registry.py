@@ -28,7 +28,7 @@ def enter_project(project: Project) -> None:
 
 
 def import_file(file: OpFile) -> None:
-    if "." in file.module or file.module in sys.modules:
+    if not file.is_loose or file.module in sys.modules:
         importlib.import_module(file.module)
         return
     # A file outside ops/, named on the command line. It imports its neighbours as a script does.
@@ -67,9 +67,9 @@ class Scanner:
         return {op.name: self._entry(op) for op in created_ops}
 
     def _clashes(self, first: Op, second: Op) -> bool:
-        return first.name == second.name and (
-            self._homes[first, None].is_built_in == self._homes[second, None].is_built_in
-        )
+        """A project's op replaces a built-in of its name, and a loose file's replaces either."""
+        homes = self._homes[first, None], self._homes[second, None]
+        return first.name == second.name and len({(x.is_built_in, x.is_loose) for x in homes}) == 1
 
     def _entry(self, op: Op) -> OpEntry:
         reference_keywords, takes_any = keyword_names(op.reference)

@@ -20,10 +20,15 @@ class OpFile:
     def is_built_in(self) -> bool:
         return self.module.startswith("gradmark.")
 
+    @property
+    def is_loose(self) -> bool:
+        """Outside ops/, and so known only when it is named."""
+        return "." not in self.module
+
     def __str__(self) -> str:
         if self.is_built_in:
             return self.module
-        return f"ops/{self.path.name}" if self.module.startswith("ops.") else self.path.name
+        return self.path.name if self.is_loose else f"ops/{self.path.name}"
 
     def mentions(self, name: str) -> bool:
         """Whether this file looks like the home of a name: all one can tell of a broken file."""

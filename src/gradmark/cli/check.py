@@ -1,0 +1,86 @@
+"""`gradmark check`."""
+
+import itertools
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from gradmark.cli import options
+from gradmark.cli.exit_codes import exit_code
+from gradmark.cli.output import print_json
+from gradmark.vocabulary.errors import GradmarkError, unknown
+
+
+def check(
+    targets: Annotated[
+        list[str] | None,
+        Argument(metavar="[OP or FILE]...", help="Default: your own ops, or else the built-in."),
+    ] = None,
+    op: options.Ops = None,
+    implementation: options.Implementations = None,
+    probe: Annotated[list[str] | None, Option(metavar="NAME", help="Only this probe.")] = None,
+    param: Annotated[
+        list[str] | None, Option(metavar="NAME=VALUE", help="In place of the op's example params.")
+    ] = None,
+    device: Annotated[str, Option(metavar="NAME", help="Where to run.")] = "cpu",
+    with_compile: Annotated[bool, Option("--compile", help="Add the slow compile probe.")] = False,
+    strict: Annotated[bool, Option("--strict", help="Fail on warnings too.")] = False,
+    notes: Annotated[bool, Option("--notes", help="Show notes, such as clean refusals.")] = False,
+    seed: options.Seed = None,
+    timeout: options.Timeout = None,
+    json: options.Json = False,
+) -> None:
+    """Probe implementations for wrong gradients. Nothing is timed or stored.
+
+    Example: gradmark check soft_rank -i cpp
+    """
+    from gradmark.execution.discovery import discover, survey
+    from gradmark.execution.examiner import probe_names
+    from gradmark.execution.interpreters import Interpreters
+    from gradmark.loading.axes import parse_device
+    from gradmark.loading.machine import usable_cpus
+    from gradmark.loading.project import Project
+    from gradmark.loading.settings import read_settings
+    from gradmark.presentation import console, reviews, run_table
+    from gradmark.workflows import targets as chooser
+    from gradmark.workflows.check import Checker
+
+    project = Project(Path.cwd())
+    settings = read_settings(project, timeout=timeout, seed=seed)
+    try:
+        device = parse_device(device)
+    except ValueError as error:
+        raise GradmarkError(str(error)) from None
+    names, files = chooser.split_words(project, targets or [])
+    params = chooser.parse_params(param) if param else None
+    request = chooser.Request(names, files, op or [], implementation or [], params, device)
+    with Interpreters(min(len(usable_cpus()), 4)) as interpreters:
+        every, default = probe_names(interpreters)
+        for name in probe or []:
+            if name not in every:
+                raise GradmarkError(unknown("probe", name, every))
+        wanted = {*(probe or default), *["compile"] * with_compile}
+        catalogue = discover(interpreters, project, settings.timeout, files)
+        chosen, done = chooser.choose(project, catalogue, request)
+        _, obstacles = survey(interpreters, [device])
+        probes = [name for name in every if name in wanted]
+        pending = Checker(project, settings, interpreters, probes, obstacles).review_all(chosen)
+        results = []
+        for review in itertools.chain(done, pending):
+            results.append(review)
+            if not json:
+                reviews.show_review(review, notes)
+    if json:
+        print_json(
+            {
+                "op": review.op,
+                "implementation": review.implementation,
+                "status": review.status,
+                "findings": [finding.to_json() for finding in review.findings],
+            }
+            for review in results
+        )
+    else:
+        console.say(run_table.tally((review.status for review in results), "implementation"))
+    raise Exit(exit_code(results, strict))

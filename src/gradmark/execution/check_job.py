@@ -1,0 +1,63 @@
+"""A worker's side of `gradmark check`."""
+
+import time
+from collections.abc import Sequence
+
+import torch
+
+from gradmark.execution.jobs import set_threads
+from gradmark.execution.protocol import Assignment, CaseError
+from gradmark.execution.system import pin_allocator
+from gradmark.instruments.checking.examination import Examination
+from gradmark.instruments.checking.registered import subject_for
+from gradmark.instruments.checking.trial import NoEvidenceError, RaisedError
+from gradmark.instruments.probes import DEFAULT, PROBES
+from gradmark.loading.registry import enter_project, find_op
+from gradmark.vocabulary.errors import UnavailableError, describe_exception
+from gradmark.vocabulary.findings import Finding
+from gradmark.vocabulary.records import Status
+
+
+class ProbeNames:
+    def names(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        """All probes, and those that run by default."""
+        return tuple(PROBES), DEFAULT
+
+
+class CheckJob:
+    def __init__(self, assignment: Assignment) -> None:
+        self._assignment = assignment
+        set_threads(2)  # the most that a probe asks for
+        torch.set_num_threads(1)
+        pin_allocator()
+        enter_project(assignment.project)
+        self._op = find_op(assignment.case.op, assignment.files)
+        self._op.implementations[assignment.case.implementation].resolve()
+
+    def begin(self, probes: Sequence[str], recompiles: bool) -> float:
+        """Make the first call, and return how long that took."""
+        case, start = self._assignment.case, time.perf_counter()
+        try:
+            subject = subject_for(
+                self._op,
+                case.implementation,
+                case.params.values,
+                torch.device(case.device),
+                self._assignment.seed,
+            )
+        except NoEvidenceError as error:
+            raise CaseError(Status.ERROR, f"on the op's own inputs, {error}") from None
+        except RaisedError as raised:
+            if isinstance(raised.error, UnavailableError):
+                raise raised.error from None
+            reason = f"{raised.phase} raises {describe_exception(raised.error)}"
+            raise CaseError(Status.ERROR, reason) from None
+        self._examination = Examination(subject, probes, recompiles)
+        return time.perf_counter() - start
+
+    def next_step(self) -> tuple[str, str] | None:
+        step = self._examination.next_step()
+        return (step.probe, step.description) if step else None
+
+    def run_step(self) -> Finding | None:
+        return self._examination.run_step()

@@ -1,0 +1,1 @@
+"""The gradient checker. The questions that it asks are in `probes`."""

@@ -1,0 +1,44 @@
+"""The op's own inputs: is the reference right, and does the implementation agree with it?"""
+
+from collections.abc import Iterator
+
+import torch
+
+from gradmark.instruments.agreement import Mismatch
+from gradmark.instruments.checking.differences import contradiction
+from gradmark.instruments.checking.precision import single_precision_part
+from gradmark.instruments.checking.subject import Subject
+from gradmark.instruments.checking.trial import Fault, Trial
+from gradmark.instruments.problem import Problem
+
+
+def reference_trials(subject: Subject) -> Iterator[Trial]:
+    def run(problem: Problem) -> Fault | None:
+        fault = contradiction(subject.oracle(problem).reference)
+        if fault is None or not isinstance(fault.what, Mismatch):
+            return None
+        what = f"in the reference {fault.what.describe(subject.name_of)}"
+        return Fault(what, problem, fault.cotangents)
+
+    if subject.has_oracle and subject.contract == "exact":
+        cause = (
+            "the reference's own backward is wrong, so it can vouch for no implementation; "
+            'if that backward is chosen on purpose, register the op with gradient="surrogate"'
+        )
+        yield Trial("", run, cause=cause)
+
+
+def trials(subject: Subject) -> Iterator[Trial]:
+    def precision(problem: Problem) -> Fault | None:
+        reference = subject.oracle(problem).reference
+        index = single_precision_part(reference)
+        if index is None:
+            return None
+        phase = "forward" if index < len(reference.evaluation.outputs) else "backward"
+        return Fault(f"{phase} ignores a change of 1e-11 in its inputs", problem)
+
+    for dtype in subject.dtypes:
+        if dtype == subject.dtypes[0] or dtype == torch.float32:
+            yield Trial("", subject.judge, dtype=dtype)
+    if not subject.has_oracle and subject.dtypes[0] == torch.float64:
+        yield Trial("", precision, cause="a hidden cast to float32")

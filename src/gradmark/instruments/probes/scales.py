@@ -1,0 +1,71 @@
+"""Other ranges of input: for a branch with a wrong formula, and for overflow and cancellation."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from gradmark.instruments.agreement import Mismatch
+from gradmark.instruments.checking.subject import Leniency, Subject
+from gradmark.instruments.checking.trial import Fault, NoEvidenceError, Trial
+from gradmark.instruments.problem import Problem
+from gradmark.instruments.reference import flatten
+
+_OVERFLOW = "an intermediate overflows or cancels, which the reference avoids in the same dtype"
+
+
+def is_non_finite(fault: Fault) -> bool:
+    what = fault.what
+    if not isinstance(what, Mismatch) or what.actual is None:
+        return False
+    return not what.actual[what.off].isfinite().any()
+
+
+def trials(subject: Subject) -> Iterator[Trial]:
+    """In the most precise dtype, where rounding cannot be mistaken for a wrong formula."""
+    is_double = subject.dtypes[0] == torch.float64
+
+    def run(factor: float, positions: tuple[int, ...], problem: Problem) -> Fault | None:
+        for position in positions:
+            problem = problem.with_argument(position, problem.arguments[position] * factor)
+        # Room for a series that is cut short, and for a guard such as 1e-12 in a denominator.
+        leniency = Leniency(1e-6, 1e-7, 1e-7) if is_double else Leniency(1e-3, 1e-4, 1e-4)
+        fault = subject.judge(problem, leniency=leniency)
+        if fault and is_non_finite(fault):
+            return None  # left to the stability probe
+        return fault
+
+    every = subject.usual.problem.differentiated
+    for factor in (3, 10, 0.1, 30, 0.01, 100):
+        yield Trial(f"inputs times {factor:g}", partial(run, factor, every))
+    for position in every[:4] if len(every) > 1 else ():
+        for factor in (10, 0.1):
+            label = f"{subject.name_of(position)} times {factor:g}"
+            yield Trial(label, partial(run, factor, (position,)))
+    for factor in (1e-3, 1e3):
+        yield Trial(f"inputs times {factor:g}", partial(run, factor, every), "warning")
+
+
+def stability_trials(subject: Subject) -> Iterator[Trial]:
+    """In float32. Only a gross error counts, and only where the reference copes in float32."""
+    dtype = torch.float32 if torch.float32 in subject.dtypes else subject.dtypes[0]
+
+    def run(factor: float, shift: float, problem: Problem) -> Fault | None:
+        # A variable that is never negative may have that as its domain.
+        problem = problem.map_variables(
+            lambda x: x * factor + (shift if shift > 0 or (x < 0).any() else 0)
+        )
+        oracle = subject.oracle(problem, leniency=Leniency(1e-2, 1e-4 * min(factor, 1), 1e-4))
+        narrow = oracle.reference.narrow
+        if narrow and not all(each.isfinite().all() for each in flatten(narrow, problem)):
+            raise NoEvidenceError("the reference overflows in this dtype too")
+        fault = subject.compare(oracle, subject.forward(problem))
+        return fault and replace(fault, cause=_OVERFLOW)
+
+    if dtype.itemsize == 2:
+        return
+    for factor in (30, 100, 1e4, 1e-3, 1e-6):
+        yield Trial(f"inputs times {factor:g}", partial(run, factor, 0), "warning", dtype=dtype)
+    for shift in (100, -100, 1e3, 1e4):
+        yield Trial(f"inputs plus {shift:g}", partial(run, 1, shift), "warning", dtype=dtype)

@@ -1,0 +1,48 @@
+"""What the gradient checker reports."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from gradmark.vocabulary.records import Status
+
+Severity = Literal["error", "warning", "note"]
+_WORST_FIRST = (
+    Status.WRONG,
+    Status.CRASHED,
+    Status.TIMEOUT,
+    Status.ERROR,
+    Status.SUSPECT,
+    Status.OK,
+    Status.SKIPPED,
+)
+
+
+@dataclass(frozen=True)
+class Finding:
+    probe: str
+    status: Status  # what this alone would make the implementation
+    message: str
+
+    @property
+    def severity(self) -> Severity:
+        if self.status is Status.SUSPECT:
+            return "warning"
+        return "note" if self.status in (Status.OK, Status.SKIPPED) else "error"
+
+    def to_json(self) -> dict[str, str]:
+        return {"probe": self.probe, "severity": self.severity, "message": self.message}
+
+
+@dataclass(frozen=True)
+class Review:
+    """All that was found of one implementation."""
+
+    op: str
+    implementation: str
+    status: Status
+    findings: tuple[Finding, ...]
+    third_party: bool = False
+
+
+def worst(*statuses: Status) -> Status:
+    return min(statuses, key=_WORST_FIRST.index)

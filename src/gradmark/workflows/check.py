@@ -1,0 +1,100 @@
+"""Runs the gradient probes on implementations, as many at once as there are interpreters."""
+
+import queue
+import shlex
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+
+from gradmark.execution.examiner import examine
+from gradmark.execution.interpreters import Interpreters
+from gradmark.execution.protocol import Assignment
+from gradmark.loading.machine import usable_cpus
+from gradmark.loading.project import Project
+from gradmark.loading.settings import Settings
+from gradmark.vocabulary.case import Case, Params
+from gradmark.vocabulary.catalogue import ImplementationEntry, OpEntry
+from gradmark.vocabulary.dtypes import DTYPES
+from gradmark.vocabulary.findings import Finding, Review, worst
+from gradmark.vocabulary.records import Status
+
+MAX_VARIANTS = 8
+
+
+@dataclass(frozen=True)
+class Target:
+    op: OpEntry
+    implementation: ImplementationEntry
+    variants: tuple[Params, ...]
+    device: str = "cpu"
+
+
+def variants_of(op: OpEntry, cases: Iterable[Case]) -> tuple[Params, ...]:
+    """The op's example params, or else those that suites give it."""
+    swept = dict.fromkeys(case.params for case in cases if case.op == op.name)
+    return op.example_params or tuple(swept)[:MAX_VARIANTS] or (Params(),)
+
+
+@dataclass(frozen=True)
+class Checker:
+    project: Project
+    settings: Settings
+    interpreters: Interpreters
+    probes: Sequence[str]
+    device_obstacles: Mapping[str, str | None]
+
+    def review_all(self, targets: Sequence[Target]) -> Iterator[Review]:
+        slots: queue.SimpleQueue[int] = queue.SimpleQueue()
+        count = min(len(self.interpreters), len(usable_cpus()))
+        for slot in range(count):
+            slots.put(slot)
+
+        def review(target: Target) -> Review:
+            slot = slots.get()  # a fork server takes one request at a time
+            try:
+                self.interpreters.refresh(slot)
+                return self._review(target, slot)
+            finally:
+                slots.put(slot)
+
+        pool = ThreadPoolExecutor(count)
+        try:
+            yield from pool.map(review, targets)
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def _review(self, target: Target, slot: int) -> Review:
+        op, entry = target.op, target.implementation
+        dtype = (entry.dtypes or DTYPES)[0]
+        if obstacle := self.device_obstacles[target.device] or entry.obstacle(dtype, target.device):
+            skipped = Finding("agreement", Status.SKIPPED, obstacle)
+            return Review(op.name, entry.name, Status.SKIPPED, (skipped,), entry.third_party)
+        findings: list[Finding] = []
+        statuses = []
+        for params in target.variants:
+            case = Case(op.name, entry.name, (), device=target.device, params=params)
+            assignment = Assignment(
+                self.project, (op.file, entry.file), case, self.settings.seed, True
+            )
+            found = examine(self.interpreters, slot, assignment, self.probes, self.settings.timeout)
+            statuses.append(worst(*(each.status for each in found)) if found else Status.OK)
+            seen = {(each.probe, each.status) for each in findings}
+            findings += [
+                self._completed(each, target, params)
+                for each in found
+                if (each.probe, each.status) not in seen
+            ]
+        return Review(op.name, entry.name, worst(*statuses), tuple(findings), entry.third_party)
+
+    def _completed(self, finding: Finding, target: Target, params: Params) -> Finding:
+        lines = [finding.message, *([f"Params: {params}"] if params.values else [])]
+        if finding.severity != "note":
+            file = target.implementation.file
+            words = ["gradmark", "check", str(file.path) if file.is_loose else target.op.name]
+            words += ["--op", target.op.name] * file.is_loose
+            words += ["-i", target.implementation.name, "--probe", finding.probe]
+            words += [word for param in params.words() for word in ("--param", param)]
+            words += ["--device", target.device] * (target.device != "cpu")
+            words += ["--seed", str(self.settings.seed)]
+            lines.append(f"Reproduce: {shlex.join(map(self.project.relative, words))}")
+        return replace(finding, message=self.project.without_private_paths("\n".join(lines)))
