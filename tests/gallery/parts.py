@@ -51,7 +51,10 @@ def custom(forward, backward, **methods):
     def pull(ctx, *cotangents):
         return backward(*cotangents, *ctx.saved_tensors)
 
-    return function(forward=forward, setup_context=setup_context, backward=pull, **methods)
+    def push(*inputs):
+        return forward(*inputs)
+
+    return function(forward=push, setup_context=setup_context, backward=pull, **methods)
 
 
 def function(**methods):

@@ -34,7 +34,7 @@ class CheckJob:
         self._op = find_op(assignment.case.op, assignment.files)
         self._op.implementations[assignment.case.implementation].resolve()
 
-    def begin(self, probes: Sequence[str], recompiles: bool) -> float:
+    def begin(self, probes: Sequence[str]) -> float:
         """Make the first call, and return how long that took."""
         case, start = self._assignment.case, time.perf_counter()
         try:
@@ -52,7 +52,7 @@ class CheckJob:
                 raise raised.error from None
             reason = f"{raised.phase} raises {describe_exception(raised.error)}"
             raise CaseError(Status.ERROR, reason) from None
-        self._examination = Examination(subject, probes, recompiles)
+        self._examination = Examination(subject, probes)
         return time.perf_counter() - start
 
     def next_step(self) -> tuple[str, str] | None:

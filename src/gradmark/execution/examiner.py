@@ -32,7 +32,6 @@ def examine(
                 first_call_s = call(
                     "begin",
                     remaining,
-                    "compile" in probes,
                     timeout=timeout,
                     doing="in its first call",
                 )

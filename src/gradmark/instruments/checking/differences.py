@@ -32,8 +32,11 @@ class _Slope:
 def contradiction(reference: Reference, precision: torch.dtype = torch.float64) -> Fault | None:
     """Holds a function's gradient against the differences of its own values."""
     generator = torch.Generator().manual_seed(reference.seed)
-    for index, values in enumerate(reference.wide.variables):
-        line = _Line(reference, index, precision == torch.float64)
+    every = list(range(len(reference.wide.variables)))
+    # Last, all together, which keeps the ties between one input and another.
+    for moved in [[index] for index in every] + [every] * (len(every) > 1):
+        line = _Line(reference, moved, precision == torch.float64)
+        values = line.values
         reach = torch.where(values == 0, largest(values) or 1, values.abs())
         for keeps_ties in (False, True):
             first, second = (
@@ -41,29 +44,32 @@ def contradiction(reference: Reference, precision: torch.dtype = torch.float64) 
                     nudge_keeping_ties(values * math.pi, 1, reference.seed + seed) / math.pi
                     - values
                     if keeps_ties
-                    else reach * (2 * torch.rand(values.shape, generator=generator).double() - 1)
+                    else reach * (2 * torch.rand(len(values), generator=generator).double() - 1)
                 )
                 for seed in (1, 2)
             )
             if line.is_contradicted(first, second):
                 if line.is_fine and single_precision_part(reference) is not None:
                     return contradiction(reference, torch.float32)
-                position = reference.problem.differentiated[index]
-                mismatch = Mismatch(True, position, line.describe(first, reach))
+                text = line.describe(first, reach)
+                if len(moved) > 1:
+                    text = f"together with the others {text}"
+                mismatch = Mismatch(True, reference.problem.differentiated[moved[0]], text)
                 return Fault(mismatch, reference.problem, reference.cotangents)
     return None
 
 
 class _Line:
-    """⟨cotangent, outputs⟩ as one variable moves."""
+    """⟨cotangent, outputs⟩ as some of the variables move, taken as one flat vector."""
 
-    def __init__(self, reference: Reference, index: int, is_fine: bool) -> None:
+    def __init__(self, reference: Reference, moved: list[int], is_fine: bool) -> None:
         self.is_fine = is_fine
         self._reference = reference
-        self._position = reference.problem.differentiated[index]
-        self._values = reference.wide.variables[index]
-        gradient = reference.answer[len(reference.evaluation.outputs) + index]
-        self._gradient = gradient.view(self._values.shape)
+        self._positions = [reference.problem.differentiated[index] for index in moved]
+        self._variables = [reference.wide.variables[index] for index in moved]
+        self.values = torch.cat([variable.reshape(-1) for variable in self._variables])
+        gradients = reference.answer[len(reference.evaluation.outputs) :]
+        self._gradient = torch.cat([gradients[index] for index in moved])
         self._centre = self._terms(reference.evaluation.outputs)
 
     def is_contradicted(self, direction: Tensor, other: Tensor) -> bool:
@@ -77,13 +83,12 @@ class _Line:
         return _MARGIN * surplus < abs(claimed - slope.value) or math.isnan(claimed)
 
     def describe(self, direction: Tensor, reach: Tensor) -> str:
-        count = self._values.numel()
+        count = len(self.values) if len(self._variables) == 1 else 0
         chosen = torch.linspace(0, count - 1, min(count, _MAX_ELEMENTS)).round().long().tolist()
         off = []
         for element in chosen:
             step = torch.zeros(count, dtype=torch.float64)
-            step[element] = length = float(reach.reshape(-1)[element])
-            step = step.view(self._values.shape)
+            step[element] = length = float(reach[element])
             slope, (claimed, size) = self._slope(step), self._claim(step)
             if slope.rules_out(claimed, size):
                 off.append(
@@ -94,7 +99,8 @@ class _Line:
             return f"gives the slope {got} in one direction, and finite differences give {wanted}"
         _, element, claimed, true = max(off)
         place = [
-            int(each) for each in torch.unravel_index(torch.tensor(element), reach.shape or (1,))
+            int(each)
+            for each in torch.unravel_index(torch.tensor(element), self._variables[0].shape or (1,))
         ]
         got, wanted = distinct(claimed, true)
         return (
@@ -127,7 +133,10 @@ class _Line:
         return min(checked, key=lambda slope: slope.uncertainty, default=_Slope(0, math.inf))
 
     def _at(self, step: Tensor) -> Tensor:
-        moved = self._reference.wide.with_argument(self._position, self._values + step)
+        moved = self._reference.wide
+        parts = (self.values + step).split([variable.numel() for variable in self._variables])
+        for position, part, variable in zip(self._positions, parts, self._variables, strict=True):
+            moved = moved.with_argument(position, part.view(variable.shape))
         try:
             return self._terms(call_forward(self._reference.function, moved).outputs)
         except Exception:

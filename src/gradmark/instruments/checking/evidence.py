@@ -5,7 +5,7 @@ from torch import Tensor
 
 from gradmark.instruments.agreement import Mismatch
 from gradmark.instruments.checking.trial import NoEvidenceError
-from gradmark.instruments.reference import Reference, largest, nudge_keeping_ties
+from gradmark.instruments.reference import Reference, flatten, largest, nudge_keeping_ties
 
 
 def require_finite(reference: Reference, usual: Reference) -> None:
@@ -32,6 +32,19 @@ def is_unstable(reference: Reference, mismatch: Mismatch) -> bool:
             moved = torch.fmax(moved, (answer[index] - reference.answer[index]).abs())
     error = (mismatch.actual - mismatch.expected).abs()[mismatch.off]
     return float((4 * moved[mismatch.off.reshape(-1)] >= error).double().mean()) > 0.75
+
+
+def copes(reference: Reference, usual: Reference) -> bool:
+    """Whether the reference is roughly right in the problem's own dtype, if it runs in that."""
+    if reference.narrow is None:
+        return True
+    narrow = flatten(reference.narrow, reference.problem)
+    return all(
+        ((rounded - true).abs() <= 0.1 * (max(largest(true), largest(there)) or 1))[
+            true.isfinite()
+        ].all()
+        for rounded, true, there in zip(narrow, reference.answer, usual.answer, strict=True)
+    )
 
 
 def is_singular(reference: Reference, usual: Reference) -> bool:

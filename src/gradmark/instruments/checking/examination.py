@@ -35,10 +35,10 @@ class Step:
 class Examination:
     """Call `next_step` and `run_step` in turn, or `findings` for them all."""
 
-    def __init__(self, subject: Subject, probes: Iterable[str], recompiles: bool = False) -> None:
+    def __init__(self, subject: Subject, probes: Iterable[str]) -> None:
         self._subject = subject
-        self._recompiles = recompiles
-        self._trials = self._plan(list(probes))
+        self._probes = list(probes)
+        self._trials = self._plan(self._probes)
         self._found: list[Finding] = []
 
     def findings(self) -> list[Finding]:
@@ -59,7 +59,8 @@ class Examination:
     def run_step(self) -> Finding | None:
         with ExitStack() as stack:
             stack.enter_context(warnings.catch_warnings(action="ignore"))
-            if "torch._dynamo" in sys.modules and not self._recompiles and self._probe not in FIRST:
+            may_compile = "compile" in self._probes or self._probe in FIRST
+            if "torch._dynamo" in sys.modules and not may_compile:
                 # A compiled implementation would otherwise spend seconds on every trial.
                 stack.enter_context(torch.compiler.set_stance("eager_on_recompile"))
             finding = self._run(self._probe, self._trial)

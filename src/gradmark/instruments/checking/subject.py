@@ -55,6 +55,10 @@ class Subject:
         with in_definition("inputs"):
             return self.draw(shape, dtype or self.dtypes[0], self.seed if seed is None else seed)
 
+    @property
+    def is_two_dimensional(self) -> bool:
+        return bool(self.shapes) and len(self.shapes[0]) == 2
+
     def another(self, problem: Problem) -> Problem:
         """The same shapes with other values."""
         return self.problem(problem.shape, problem.dtype, problem.seed + 1)

@@ -1,5 +1,6 @@
 """The op's own inputs: is the reference right, and does the implementation agree with it?"""
 
+import sys
 from collections.abc import Iterator
 
 import torch
@@ -10,6 +11,8 @@ from gradmark.instruments.checking.precision import single_precision_part
 from gradmark.instruments.checking.subject import Subject
 from gradmark.instruments.checking.trial import Fault, Trial
 from gradmark.instruments.problem import Problem
+
+SHORT_ROWS = (191, 7)  # shorter than a vector, where kernels and compilers take another path
 
 
 def reference_trials(subject: Subject) -> Iterator[Trial]:
@@ -37,8 +40,15 @@ def trials(subject: Subject) -> Iterator[Trial]:
         phase = "forward" if index < len(reference.evaluation.outputs) else "backward"
         return Fault(f"{phase} ignores a change of 1e-11 in its inputs", problem)
 
+    def afresh(problem: Problem) -> Fault | None:
+        if "torch._dynamo" in sys.modules:
+            torch.compiler.reset()  # or a compiled op would only get its code for any shape
+        return subject.judge(problem)
+
     for dtype in subject.dtypes:
         if dtype == subject.dtypes[0] or dtype == torch.float32:
             yield Trial("", subject.judge, dtype=dtype)
+    if subject.is_two_dimensional and torch.float32 in subject.dtypes:
+        yield Trial("", afresh, shape=SHORT_ROWS, dtype=torch.float32, shrinks=False)
     if not subject.has_oracle and subject.dtypes[0] == torch.float64:
         yield Trial("", precision, cause="a hidden cast to float32")

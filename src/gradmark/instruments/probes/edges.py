@@ -2,17 +2,17 @@
 
 from collections.abc import Iterator
 
+from gradmark.instruments.checking.evidence import copes
 from gradmark.instruments.checking.subject import Leniency, Subject
 from gradmark.instruments.checking.trial import Fault, NoEvidenceError, Trial
 from gradmark.instruments.problem import Problem
-from gradmark.instruments.reference import flatten
 
 
 def trials(subject: Subject) -> Iterator[Trial]:
     def in_half_precision(problem: Problem) -> Fault | None:
         oracle = subject.oracle(problem, leniency=Leniency(0.25, 0.25, 0.25))
-        fault, narrow = subject.compare(oracle, subject.forward(problem)), oracle.reference.narrow
-        if fault and not (narrow and all(x.isfinite().all() for x in flatten(narrow, problem))):
+        fault = subject.compare(oracle, subject.forward(problem))
+        if fault and not copes(oracle.reference, subject.usual):
             raise NoEvidenceError("the reference cannot cope with this dtype either")
         return fault
 
@@ -20,7 +20,7 @@ def trials(subject: Subject) -> Iterator[Trial]:
         for dim in range(len(usual)):
             shape = (*usual[:dim], 0, *usual[dim + 1 :])
             cause = "it assumes that there is at least one element"
-            yield Trial("", subject.judge, "warning", cause, shape, may_refuse=True)
+            yield Trial("", subject.judge, "note", cause, shape, may_refuse=True)
     for dtype in subject.dtypes[1:]:
         if dtype.itemsize == 2:
             cause = "half-precision data is misread, or summed without widening"

@@ -7,10 +7,10 @@ from functools import partial
 import torch
 
 from gradmark.instruments.agreement import Mismatch
+from gradmark.instruments.checking.evidence import copes
 from gradmark.instruments.checking.subject import Leniency, Subject
 from gradmark.instruments.checking.trial import Fault, NoEvidenceError, Trial
 from gradmark.instruments.problem import Problem
-from gradmark.instruments.reference import flatten
 
 _OVERFLOW = "an intermediate overflows or cancels, which the reference avoids in the same dtype"
 
@@ -56,16 +56,19 @@ def stability_trials(subject: Subject) -> Iterator[Trial]:
         problem = problem.map_variables(
             lambda x: x * factor + (shift if shift > 0 or (x < 0).any() else 0)
         )
-        oracle = subject.oracle(problem, leniency=Leniency(1e-2, 1e-4 * min(factor, 1), 1e-4))
-        narrow = oracle.reference.narrow
-        if narrow and not all(each.isfinite().all() for each in flatten(narrow, problem)):
-            raise NoEvidenceError("the reference overflows in this dtype too")
+        # A gradient that saturates keeps the rounding of its terms, which grow with the inputs.
+        leniency = Leniency(1e-2, 1e-4 * min(factor, 1), max(1e-2, 1e-4 * factor**2))
+        oracle = subject.oracle(problem, leniency=leniency)
         fault = subject.compare(oracle, subject.forward(problem))
+        if fault and not subject.has_oracle and not is_non_finite(fault):
+            raise NoEvidenceError("nothing shows that a better formula exists")
+        if fault and not copes(oracle.reference, subject.usual):
+            raise NoEvidenceError("the reference fails in this dtype too")
         return fault and replace(fault, cause=_OVERFLOW)
 
     if dtype.itemsize == 2:
         return
-    for factor in (30, 100, 1e4, 1e-3, 1e-6):
+    for factor in (30, 100, 1e3, 1e-3, 1e-6):
         yield Trial(f"inputs times {factor:g}", partial(run, factor, 0), "warning", dtype=dtype)
     for shift in (100, -100, 1e3, 1e4):
         yield Trial(f"inputs plus {shift:g}", partial(run, 1, shift), "warning", dtype=dtype)

@@ -56,12 +56,14 @@ def trials(subject: Subject) -> Iterator[Trial]:
     rank = len(usual)
     for shape in [*examples, *((side,) * rank for side in (6, 4, 1))]:
         yield Trial("", run, shape=shape)
-    # Examples may have sizes that the op depends on, so only large ones are cut down.
-    is_example = usual != (37, 23)
-    others = [size if is_example and size <= 16 else 8 if is_example else 3 for size in usual]
+    # The op may depend on a small size, or on one being even, so those are kept.
+    others = [size if size <= 16 else 3 if size % 2 else 8 for size in usual]
     sides = [1, 2, 3, *(2**power + off for power in range(2, 11) for off in (-1, 0, 1))]
     sides += [2**power + 1 for power in range(11, 17)]
     for dim in reversed(range(rank)):
         yield from climb([(*others[:dim], side, *others[dim + 1 :]) for side in sides])
+    if rank and torch.float32 in subject.dtypes[1:]:  # its kernel has wider vectors
+        for side in (9, 16, 17, 33, 64, 65, 129, 257):
+            yield Trial("", run, shape=(*others[:-1], side), dtype=torch.float32)
     if rank > 1:
         yield from climb([(*others[:-2], side + 1, side + 3) for side in (64, 128, 256, 512, 1024)])

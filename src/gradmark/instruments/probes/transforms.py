@@ -9,6 +9,7 @@ from torch import Tensor
 
 from gradmark.instruments.checking.subject import Subject
 from gradmark.instruments.checking.trial import Fault, NoEvidenceError, Trial, in_implementation
+from gradmark.instruments.probes.agreement import SHORT_ROWS
 from gradmark.instruments.problem import (
     Evaluation,
     Problem,
@@ -77,8 +78,8 @@ def compile_trials(subject: Subject) -> Iterator[Trial]:
     cause = "the compiler changes the result, or the code takes another path while it is traced"
     dtype = torch.float32 if torch.float32 in subject.dtypes else subject.dtypes[0]
     shapes: list[Shape | None] = [None, *subject.shapes[1:]]
-    if subject.shapes:
-        shapes.append((64, *subject.shapes[0][1:-1], 7)[-len(subject.shapes[0]) :])  # short rows
+    if subject.is_two_dimensional:
+        shapes.append(SHORT_ROWS)
     for shape in shapes:
         yield Trial(
             "torch.compile", run, "warning", cause, shape, dtype, may_refuse=True, shrinks=False

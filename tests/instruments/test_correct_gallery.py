@@ -1,0 +1,10 @@
+import pytest
+
+from gallery.correct import CORRECT
+from gallery.scoring import examine
+
+
+@pytest.mark.parametrize("name", CORRECT)
+def test_a_correct_op_is_not_accused(name):
+    _, findings = examine(CORRECT[name].op)
+    assert [finding.message for finding in findings if finding.severity != "note"] == []
