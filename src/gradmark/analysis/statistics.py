@@ -11,6 +11,7 @@ from gradmark.vocabulary.records import Interval, Phase, ProcessSamples
 
 # A few observations can agree by luck. No two processes are really more alike than this.
 MIN_SPREAD = 0.005
+DRIFT_FREEDOM = 20  # drift has heavier tails than a normal distribution
 
 
 @dataclass(frozen=True)
@@ -53,3 +54,22 @@ def estimate_paired(
 ) -> Estimate:
     """New ÷ old, from processes that took turns, round by round."""
     return estimate_mean([paired_log_ratio(*pair, phase) for pair in zip(new, old, strict=True)])
+
+
+def estimate_unpaired(
+    new: Sequence[ProcessSamples], old: Sequence[ProcessSamples], phase: Phase, drift: float
+) -> Estimate:
+    """From separate runs. No number of processes shrinks the machine's `drift` between them."""
+    sides = [[math.log(max(each.median_s(phase), 1e-9)) for each in side] for side in (new, old)]
+    within = sum(statistics.variance(side) / len(side) for side in sides if len(side) > 1)
+    variance = max(drift, MIN_SPREAD) ** 2 + within
+    # Satterthwaite's degrees of freedom.
+    count = max(sum(map(len, sides)) - 2, 1)
+    freedom = variance**2 / ((variance - within) ** 2 / DRIFT_FREEDOM + within**2 / count)
+    centre = statistics.median(sides[0]) - statistics.median(sides[1])
+    return Estimate(centre, math.sqrt(variance), freedom)
+
+
+def robust_spread(deviations: Sequence[float]) -> float:
+    """The standard deviation, as the median absolute deviation implies it."""
+    return 1.4826 * statistics.median(map(abs, deviations))

@@ -1,12 +1,12 @@
 """`gradmark check`."""
 
 import itertools
-from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Exit, Option
 
 from gradmark.cli import options
+from gradmark.cli.context import open_project
 from gradmark.cli.exit_codes import exit_code
 from gradmark.cli.output import print_json
 from gradmark.vocabulary.errors import GradmarkError, unknown
@@ -40,14 +40,11 @@ def check(
     from gradmark.execution.interpreters import Interpreters
     from gradmark.loading.axes import parse_device
     from gradmark.loading.machine import usable_cpus
-    from gradmark.loading.project import Project
-    from gradmark.loading.settings import read_settings
     from gradmark.presentation import console, reviews, run_table
     from gradmark.workflows import targets as chooser
     from gradmark.workflows.check import Checker
 
-    project = Project(Path.cwd())
-    settings = read_settings(project, timeout=timeout, seed=seed)
+    project, settings = open_project(timeout=timeout, seed=seed)
     try:
         device = parse_device(device)
     except ValueError as error:

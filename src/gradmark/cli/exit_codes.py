@@ -23,13 +23,17 @@ class Outcome(Protocol):
     def third_party(self) -> bool: ...
 
 
-def exit_code(outcomes: Iterable[Outcome], strict: bool = False) -> ExitCode:
+def exit_code(
+    outcomes: Iterable[Outcome], strict: bool = False, has_regressed: bool = False
+) -> ExitCode:
     outcomes = list(outcomes)
     own = [outcome.status for outcome in outcomes if not outcome.third_party]
     if Status.WRONG in own or (strict and Status.SUSPECT in own):
         return ExitCode.WRONG
     if any(status.is_failure for status in own):
         return ExitCode.FAILED
+    if has_regressed:
+        return ExitCode.REGRESSION
     if not any(each.status.is_correct or each.status is Status.WRONG for each in outcomes):
         return ExitCode.NOTHING_MEASURED
     return ExitCode.FINE

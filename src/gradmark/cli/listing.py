@@ -1,8 +1,7 @@
 """`gradmark list`."""
 
-from pathlib import Path
-
 from gradmark.cli import options
+from gradmark.cli.context import open_project
 from gradmark.cli.output import print_json
 
 
@@ -13,12 +12,9 @@ def list_ops(timeout: options.Timeout = None, json: options.Json = False) -> Non
     """
     from gradmark.execution.discovery import discover
     from gradmark.execution.interpreters import Interpreters
-    from gradmark.loading.project import Project
-    from gradmark.loading.settings import read_settings
     from gradmark.presentation import console, listing
 
-    project = Project(Path.cwd())
-    settings = read_settings(project, timeout=timeout)
+    project, settings = open_project(timeout=timeout)
     with Interpreters(1) as interpreters:
         catalogue = discover(interpreters, project, settings.timeout)
     if json:

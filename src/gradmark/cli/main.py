@@ -8,14 +8,35 @@ from typing import Annotated
 from typer import Exit, Option, Typer
 
 import gradmark
-from gradmark.cli import check, listing, run
+from gradmark.cli import (
+    alerts,
+    bisect,
+    check,
+    compare,
+    listing,
+    machine,
+    nightly,
+    profile,
+    report,
+    run,
+)
 from gradmark.cli.exit_codes import ExitCode
 from gradmark.vocabulary.errors import GradmarkError
 
 app = Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command("run")(run.run)
 app.command("check")(check.check)
+app.command("compare")(compare.compare)
+app.command("diff")(compare.diff)
+app.command("bisect")(bisect.bisect)
+app.command("nightly")(nightly.nightly)
+app.add_typer(alerts.app, name="alerts")
+app.command("history")(alerts.history)
+app.command("report")(report.report)
+app.command("profile")(profile.profile)
 app.command("list")(listing.list_ops)
+app.command("calibrate")(machine.calibrate)
+app.command("doctor")(machine.doctor)
 
 
 def _show_version(asked: bool) -> None:

@@ -1,8 +1,11 @@
 """Options that several commands share."""
 
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
+
+from gradmark.vocabulary.errors import GradmarkError
 
 
 def _filter(*names: str, metavar: str, help: str) -> Any:
@@ -38,4 +41,30 @@ Allocator = Annotated[
     Option("--allocator", metavar="pinned|system", help="With system, page faults count too."),
 ]
 Seed = Annotated[int | None, Option("--seed", metavar="N", help="For the inputs. Default: 0.")]
+Suites = Annotated[
+    list[str] | None, Option("--suite", metavar="SUITE", help="Default: your own, or else quick.")
+]
+Build = Annotated[
+    str | None, Option("--build", metavar="COMMAND", help="Run this in each revision's copy first.")
+]
+Threshold = Annotated[
+    str | None, Option("--threshold", metavar="3%", help="The smallest change that matters.")
+]
+CompareBudget = Annotated[
+    float | None,
+    Option(
+        "--budget", metavar="SECONDS", help="The most to spend on an undecided case. Default: 6."
+    ),
+]
+Reports = Annotated[
+    list[str] | None,
+    Option("--report", metavar="PATH", help="Write a report: Markdown for .md, or else HTML."),
+]
 Json = Annotated[bool, Option("--json", help="Print one JSON list and nothing else.")]
+
+
+def require_report_paths(paths: list[str] | None) -> None:
+    """Before any measuring, so that a slip costs no time."""
+    for path in map(Path, paths or []):
+        if path.is_dir() or any(parent.is_file() for parent in path.parents):
+            raise GradmarkError(f"cannot write a report to {path}: it must name a file")

@@ -1,11 +1,11 @@
 """`gradmark run`."""
 
-from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Exit, Option
 
 from gradmark.cli import options
+from gradmark.cli.context import open_project
 from gradmark.cli.exit_codes import exit_code
 from gradmark.cli.output import print_json
 
@@ -36,23 +36,21 @@ def run(
     Example: gradmark run sorting --op soft_rank --shape 128x1000
     """
     from gradmark.execution.interpreters import Interpreters
-    from gradmark.loading.project import Project
+    from gradmark.loading.git import commit_and_dirty
     from gradmark.loading.rows import to_row
     from gradmark.loading.selection import Selection
-    from gradmark.loading.settings import read_settings
     from gradmark.loading.suites import read_suites
     from gradmark.presentation import console, listing, run_table
     from gradmark.workflows import run as workflow
-    from gradmark.workflows.plan import make_plan
+    from gradmark.workflows.plan import prepare
 
-    project = Project(Path.cwd())
-    settings = read_settings(
-        project, budget=budget, timeout=timeout, allocator=allocator, results=results
+    project, settings = open_project(
+        budget=budget, timeout=timeout, allocator=allocator, results=results
     )
     chosen = read_suites(project, suites or [])
     selection = Selection(op, implementation, shape, dtype, device, threads, param)
     with Interpreters(1 if dry_run else settings.interpreters) as interpreters:
-        plan = make_plan(project, settings, interpreters, chosen, selection)
+        plan = prepare(project, settings, interpreters).with_suites(chosen, selection)
         for broken in plan.catalogue.broken:
             console.warn(str(broken))
         if dry_run:
@@ -62,7 +60,8 @@ def run(
                 listing.show_cases({case: plan.foregone(case) for case in plan.cases})
             return
         with console.progress_bar(len(plan.cases)) as progress:
-            done = workflow.run(plan, settings.store, progress)
+            header = workflow.new_header(plan, *commit_and_dirty(project.root, settings.store))
+            done = workflow.run(plan, header, progress)
     if json:
         print_json(
             {"run_id": done.header.run_id, **to_row(each, samples=False), **each.case.to_json()}

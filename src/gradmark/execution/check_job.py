@@ -44,6 +44,7 @@ class CheckJob:
                 case.params.values,
                 torch.device(case.device),
                 self._assignment.seed,
+                case.shape,
             )
         except NoEvidenceError as error:
             raise CaseError(Status.ERROR, f"on the op's own inputs, {error}") from None

@@ -34,6 +34,8 @@ def discover(
                     pending.remove(file)
                     break
             else:
+                if problem := ask(worker, "strays"):
+                    raise GradmarkError(problem)
                 return Catalogue(ask(worker, "entries"), tuple(broken))
 
 

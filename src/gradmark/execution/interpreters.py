@@ -12,6 +12,7 @@ from multiprocessing.reduction import send_handle
 from pathlib import Path
 from typing import Any, Self
 
+from gradmark.loading.secrets import without_secrets
 from gradmark.vocabulary.errors import GradmarkError
 
 _BOOTSTRAP = Path(__file__).with_name("bootstrap.py")
@@ -90,7 +91,7 @@ class Interpreter:
                 self._process = subprocess.Popen(
                     [self._python, "-P", str(_BOOTSTRAP), str(theirs.fileno())],
                     pass_fds=[theirs.fileno()],
-                    env=os.environ | _ENVIRONMENT,
+                    env=without_secrets(os.environ) | _ENVIRONMENT,
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.DEVNULL,
                     stderr=self._log,
@@ -112,6 +113,7 @@ class Interpreters:
     """Several fork servers, because one's workers all share its address layout and hash seed."""
 
     def __init__(self, count: int, python: str = sys.executable) -> None:
+        self.python = python
         self._members = [Interpreter(python) for _ in range(count)]
         self._wanted: dict[str, None] = {}
 

@@ -5,6 +5,7 @@ import random
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import torch
 
@@ -14,8 +15,10 @@ from gradmark.instruments.agreement import Oracle
 from gradmark.instruments.memory import measure_memory
 from gradmark.instruments.problem import bind_params, make_problem
 from gradmark.instruments.reference import Reference
+from gradmark.instruments.tracing import record_traces
 from gradmark.instruments.workload import Workload
 from gradmark.loading.environment import describe_environment, device_obstacle
+from gradmark.loading.isolation import strays
 from gradmark.loading.registry import enter_project, find_op
 from gradmark.vocabulary.errors import UnavailableError, describe_exception
 from gradmark.vocabulary.records import MemoryUse, Status, Turn
@@ -54,6 +57,8 @@ class CaseJob:
         return self._workload.first_call_s
 
     def inspect(self) -> Inspection:
+        if stray := strays(with_installs=False):  # one that is imported in the first call
+            raise CaseError(Status.ERROR, stray)
         params = self._assignment.case.params.values
         with blaming("the reference"):
             function = bind_params(self._op.reference, self._op, params)
@@ -66,6 +71,9 @@ class CaseJob:
 
     def measure_memory(self) -> MemoryUse:
         return measure_memory(self._workload)
+
+    def record_traces(self, folder: Path, iterations: int) -> None:
+        record_traces(self._workload, self._assignment.case.device, folder, iterations)
 
     def warm_up(self) -> None:
         self._workload.warm_up(discard_page_faults=self._assignment.pin_allocator)

@@ -45,7 +45,7 @@ class Tolerance:
     def size(self, index: int) -> float:
         """What an error is relative to: the true size, or for a true zero the size of its terms."""
         size = largest(self._reference.answer[index])
-        is_zero = size <= 16 * self._noise[index].rounding
+        is_zero = size <= 256 * self._noise[index].rounding
         return max(size, self._size_of_terms(index)) if is_zero else size
 
     def full(self, index: int) -> Tensor:

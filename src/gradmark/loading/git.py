@@ -6,14 +6,16 @@ from pathlib import Path
 
 from gradmark.vocabulary.errors import GradmarkError
 
+_OUTPUTS = (".html", ".md", ".xml", ".log", ".out")  # untracked, these are no change of code
+
 
 class GitError(GradmarkError):
     pass
 
 
-def git(folder: Path, *arguments: str) -> str:
+def git(folder: Path, *arguments: str, **variables: str) -> str:
     # Without this, even `git status` rewrites the user's index.
-    environment = os.environ | {"GIT_OPTIONAL_LOCKS": "0"}
+    environment = os.environ | {"GIT_OPTIONAL_LOCKS": "0"} | variables
     try:
         done = subprocess.run(
             ["git", *arguments],
@@ -30,12 +32,13 @@ def git(folder: Path, *arguments: str) -> str:
 
 
 def commit_and_dirty(root: Path, store: Path) -> tuple[str | None, bool | None]:
-    """HEAD, and whether the project differs from it, stored runs and Python's caches aside."""
+    """HEAD, and whether the project differs from it, stored runs, caches and reports aside."""
     ignored = [":(exclude,glob)**/__pycache__/**"]
     if store.resolve().is_relative_to(root) and store.resolve() != root:
         ignored.append(f":(exclude,literal){store.resolve().relative_to(root)}")
     try:
         commit = git(root, "rev-parse", "--verify", "HEAD")
-        return commit, bool(git(root, "status", "--porcelain", "-uall", "--", ".", *ignored))
+        changes = git(root, "status", "--porcelain", "-z", "-uall", "--", ".", *ignored).split("\0")
+        return commit, any(x and not (x.startswith("??") and x.endswith(_OUTPUTS)) for x in changes)
     except GitError:
         return None, None

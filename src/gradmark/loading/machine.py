@@ -24,6 +24,15 @@ def cpu_governor() -> str | None:
     return read_system_file("/sys/devices/system/cpu/cpu0/cpufreq/scaling_governor")
 
 
+def cpu_quota(cgroup: str = "/sys/fs/cgroup") -> float | None:
+    """The CPUs' worth of time that a container may use, under cgroups 2 or 1."""
+    old = (
+        read_system_file(f"{cgroup}/cpu/cpu.cfs_{name}_us") or "" for name in ("quota", "period")
+    )
+    quota, _, period = (read_system_file(f"{cgroup}/cpu.max") or " ".join(old)).partition(" ")
+    return int(quota) / int(period) if quota.isdigit() and period.isdigit() else None
+
+
 @functools.cache
 def has_glibc() -> bool:
     return platform.libc_ver()[0] == "glibc"

@@ -15,6 +15,7 @@ BUILT_IN_ROOT = PACKAGE if (PACKAGE / "ops" / "_common").is_dir() else PACKAGE.p
 @dataclass(frozen=True)
 class Project:
     root: Path
+    copy_of: tuple[Path, Path] | None = None  # for a revision: the working tree's top, and its own
 
     @property
     def is_gradmark(self) -> bool:
@@ -52,7 +53,8 @@ class Project:
 
     def without_private_paths(self, text: str) -> str:
         """The text, fit to store: paths are relative to the project or to the home folder."""
-        for folder, short in ((self.root, ""), (Path.home(), "~/")):
+        folders = [(folder, "") for folder in (self.root, *(self.copy_of or ()))]
+        for folder, short in (*folders, (Path.home(), "~/")):
             text = text.replace(f"{folder}/", short) if folder.name else text
         return text.encode(errors="backslashreplace").decode()
 

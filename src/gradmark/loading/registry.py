@@ -8,14 +8,17 @@ import sys
 from collections.abc import Iterable
 
 import gradmark.ops
+from gradmark.loading import isolation
 from gradmark.loading.project import Project
 from gradmark.vocabulary.case import Params
 from gradmark.vocabulary.catalogue import ImplementationEntry, OpEntry, OpFile
 from gradmark.vocabulary.op import Op, created_ops, keyword_names
 
 
-def enter_project(project: Project) -> None:
+def enter_project(project: Project, watches: bool = False) -> None:
     """Make the project's ops importable, and whatever they import from it."""
+    if project.copy_of:
+        isolation.Redirector(*project.copy_of).install(watches)
     sys.path[:0] = [str(project.root), str(project.root / "src")]
     importlib.invalidate_caches()
     if project.is_gradmark:
@@ -51,7 +54,7 @@ class Scanner:
     """Imports files one by one, and credits each op and implementation to the first to add it."""
 
     def __init__(self, project: Project) -> None:
-        enter_project(project)
+        enter_project(project, watches=True)
         self._homes: dict[tuple[Op, str | None], OpFile] = {}
 
     def scan(self, file: OpFile) -> None:
@@ -62,6 +65,8 @@ class Scanner:
             first = next(other for other in created_ops if self._clashes(other, op))
             if first is not op:
                 raise ValueError(f"op {op.name!r} is already in {self._homes[first, None]}")
+
+    strays = staticmethod(isolation.strays)
 
     def entries(self) -> dict[str, OpEntry]:
         return {op.name: self._entry(op) for op in created_ops}

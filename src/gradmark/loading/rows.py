@@ -1,12 +1,11 @@
 """A measurement as a row of the store, and back."""
 
-import json
 from collections.abc import Mapping
 from typing import Any
 
 import pyarrow as pa
 
-from gradmark.vocabulary.case import Case, Params
+from gradmark.vocabulary.case import Case
 from gradmark.vocabulary.records import PHASES, Interval, Measurement, ProcessSamples, Status, Turn
 
 Row = Mapping[str, Any]
@@ -75,20 +74,11 @@ def to_row(measurement: Measurement, samples: bool = True) -> Row:
 
 
 def from_row(row: Row) -> Measurement:
-    case = Case(
-        row["op"],
-        row["implementation"],
-        tuple(row["shape"]),
-        row["dtype"],
-        row["device"],
-        row["threads"],
-        Params(json.loads(row["params"])),
-    )
     speedup = row["speedup"] and Interval(row["speedup"], row["speedup_low"], row["speedup_high"])
     return Measurement(
-        case,
+        Case.from_json(row),
         Status(row["status"]),
-        processes=tuple(map(_process, row["samples"])),
+        processes=tuple(map(_process, row.get("samples", ()))),
         speedup=speedup,
         **{name: row[name] for name in _PLAIN_FIELDS},
     )

@@ -1,13 +1,16 @@
 """`[tool.gradmark]` in the project's pyproject.toml."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from gradmark.loading.project import Project
+from gradmark.loading.thresholds import parse_overrides, parse_share, threshold_for
 from gradmark.loading.toml_files import Table, read_toml, validate
+from gradmark.vocabulary.case import Case
 
+Share = Annotated[float, BeforeValidator(parse_share)]
 Seconds = Annotated[float, Field(gt=0, le=10**6)]
 
 
@@ -19,6 +22,14 @@ class Settings(Table):
     interpreters: Annotated[int, Field(ge=1, le=16)] = 3
     allocator: Literal["pinned", "system"] = "pinned"
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    build: str | None = None
+    compare_budget: Seconds = 6.0
+    threshold: Share = 0.03
+    thresholds: Annotated[dict[str, Any], BeforeValidator(parse_overrides)] = Field(default={})
+    drift: Share = 0.1
+
+    def threshold_for(self, case: Case, metric: str) -> float:
+        return threshold_for(case.op, metric, self.thresholds, self.threshold)
 
     @property
     def store(self) -> Path:

@@ -34,31 +34,24 @@ class RunWriter:
         self.folder = store / header.run_id
         fields = {"format_version": FORMAT_VERSION, **vars(header)}
         text = json.dumps(fields, indent=2, default=datetime.isoformat) + "\n"
-        with self._writing():
+        with writing(self.folder.parent):
             self.folder.mkdir(parents=True)
             (self.folder / JOURNAL).touch()
-            _write_whole(self.folder / HEADER, text.encode())
+            write_whole(self.folder / HEADER, text.encode())
 
     def append(self, measurements: Iterable[Measurement]) -> None:
         lines = "".join(json.dumps(to_row(measurement)) + "\n" for measurement in measurements)
-        with self._writing(), (self.folder / JOURNAL).open("a") as journal:
+        with writing(self.folder.parent), (self.folder / JOURNAL).open("a") as journal:
             journal.write(lines)
             journal.flush()
             os.fsync(journal.fileno())
 
     def seal(self) -> None:
-        with self._writing():
+        with writing(self.folder.parent):
             buffer = pa.BufferOutputStream()
             pq.write_table(_read_journal(self.folder), buffer, compression="zstd")
-            _write_whole(self.folder / MEASUREMENTS, buffer.getvalue().to_pybytes())
+            write_whole(self.folder / MEASUREMENTS, buffer.getvalue().to_pybytes())
             (self.folder / JOURNAL).unlink()
-
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise GradmarkError(f"cannot write to {self.folder.parent}: {error.strerror}") from None
 
 
 @dataclass(frozen=True)
@@ -68,16 +61,16 @@ class StoredRun:
 
     def table(self, columns: Sequence[str] = SCHEMA.names) -> pa.Table:
         """The run's rows. Those of an unfinished run come from its journal."""
-        with _reading(self.folder):
+        with reading(self.folder):
             if (self.folder / MEASUREMENTS).exists():
                 table = pq.ParquetFile(self.folder / MEASUREMENTS).read(columns)
             else:
                 table = _read_journal(self.folder)
             return table.select(columns).cast(pa.schema(map(SCHEMA.field, columns)))
 
-    def read(self) -> Run:
-        rows = self.table().to_pylist()
-        with _reading(self.folder):
+    def read(self, samples: bool = True) -> Run:
+        rows = self.table([x for x in SCHEMA.names if samples or x != "samples"]).to_pylist()
+        with reading(self.folder):
             return Run(self.header, tuple(map(from_row, rows)))
 
 
@@ -97,7 +90,7 @@ def stored_runs(store: Path, warn: Callable[[str], None]) -> list[StoredRun]:
 
 
 def _read_header(path: Path) -> RunHeader:
-    with _reading(path.parent):
+    with reading(path.parent):
         fields = json.loads(path.read_bytes())
         if fields["format_version"] != FORMAT_VERSION:
             raise GradmarkError(
@@ -121,7 +114,15 @@ def _read_journal(folder: Path) -> pa.Table:
 
 
 @contextmanager
-def _reading(folder: Path) -> Iterator[None]:
+def writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise GradmarkError(f"cannot write to {folder}: {error.strerror}") from None
+
+
+@contextmanager
+def reading(folder: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, KeyError, TypeError, pa.ArrowException) as error:
@@ -129,7 +130,7 @@ def _reading(folder: Path) -> Iterator[None]:
         raise GradmarkError(f"{folder} is damaged, or is not a run ({cause})") from None
 
 
-def _write_whole(path: Path, content: bytes) -> None:
+def write_whole(path: Path, content: bytes) -> None:
     partial = path.with_name(f".{path.name}.partial")
     with partial.open("wb") as file:
         file.write(content)

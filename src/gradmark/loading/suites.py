@@ -87,7 +87,7 @@ class SuiteFile(Table):
 
 @dataclass(frozen=True)
 class Suite:
-    name: str
+    name: str  # as a command would take it
     sweeps: tuple[tuple[str, Sweep], ...]  # each with its place, for messages
 
 
@@ -95,7 +95,12 @@ def read_suites(project: Project, names: Iterable[str]) -> list[Suite]:
     """The named suites. Without names, the project's own, or else `quick`."""
     names = list(names) or list(project.own_suites()) or ["quick"]
     paths = [_locate(project, name, project.root) for name in names]
-    return [Suite(path.stem, tuple(_read_sweeps(project, path, set()))) for path in paths]
+    known = {path: name for name, path in project.suites().items()}
+    labels = [known.get(path) or project.without_private_paths(str(path)) for path in paths]
+    return [
+        Suite(label, tuple(_read_sweeps(project, path, set())))
+        for label, path in zip(labels, paths, strict=True)
+    ]
 
 
 def expand(suites: Iterable[Suite], catalogue: Catalogue) -> list[Case]:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
+from gradmark.analysis.ranking import fastest, leanest
 from gradmark.presentation import units
 from gradmark.presentation.console import Cell, aligned, indent, say
 from gradmark.vocabulary.case import by_point
@@ -71,12 +72,9 @@ def _row(measurement: Measurement, group: Sequence[Measurement]) -> list[Cell]:
 
 def _distinctions(measurement: Measurement, group: Sequence[Measurement]) -> list[str]:
     """Fastest and leanest, each only where it is clear of every other correct implementation."""
-    rivals = [each for each in group if each.speedup and each is not measurement]
-    speedup, peak = measurement.speedup, measurement.peak_bytes
-    if not speedup or not rivals:
-        return []
-    is_fastest = all(each.speedup and speedup.low > each.speedup.high for each in rivals)
-    is_leanest = peak is not None and all(peak * 1.02 < (each.peak_bytes or 0) for each in rivals)
+    winner = fastest(group) if sum(each.speedup is not None for each in group) > 1 else None
+    is_fastest = winner is not None and winner.measurement is measurement and not winner.level_with
+    is_leanest = leanest(group) is measurement
     return ["fastest"] * is_fastest + ["leanest"] * is_leanest
 
 

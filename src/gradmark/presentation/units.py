@@ -2,9 +2,20 @@
 
 import math
 
+from gradmark.vocabulary.comparisons import SIZES, TIMES
 from gradmark.vocabulary.records import Interval
 
 ABSENT = "-"
+METRIC_NAMES = {
+    "forward_s": "forward",
+    "backward_s": "backward",
+    "total_s": "total",
+    "peak_bytes": "peak memory",
+    "saved_bytes": "saved memory",
+    "value_error": "value error",
+    "grad_error": "gradient error",
+    "status": "status",
+}
 
 
 def digits(value: float) -> str:
@@ -32,6 +43,25 @@ def error(value: float | None) -> str:
 
 def speedup(interval: Interval) -> str:
     return f"{digits(interval.ratio)}× ({digits(interval.low)}–{digits(interval.high)})"
+
+
+def percent(share: float) -> str:
+    return f"{float(f'{100 * share:.2g}'):g}%"
+
+
+def change(interval: Interval | None) -> str:
+    """As a percentage while that is easy to read, and as a factor beyond."""
+    if interval is None:
+        return ABSENT
+    is_small = interval.low > 0.5 and interval.high < 2
+    ratio, low, high = (
+        f"{each - 1:+.1%}" if is_small else f"{digits(each)}×" for each in vars(interval).values()
+    )
+    return ratio if low == high else f"{ratio} ({low} to {high})"
+
+
+def of_metric(metric: str, value: float | None) -> str:
+    return (seconds if metric in TIMES else size if metric in SIZES else error)(value)
 
 
 def count(number: int, noun: str) -> str:

@@ -1,5 +1,6 @@
 """`Case`: one implementation at one point of a sweep, identified by its values."""
 
+import hashlib
 import json
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -54,6 +55,32 @@ class Case:
 
     def to_json(self) -> dict[str, Any]:
         return {**vars(self), "shape": list(self.shape), "params": json.loads(self.params.text)}
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> "Case":
+        """`params` may be a table, or the JSON text that the store holds."""
+        params = fields["params"]
+        return cls(
+            fields["op"],
+            fields["implementation"],
+            tuple(fields["shape"]),
+            fields["dtype"],
+            fields["device"],
+            fields["threads"],
+            Params(json.loads(params) if isinstance(params, str) else params),
+        )
+
+    @property
+    def id(self) -> str:
+        """The same on every machine and in every release."""
+        text = json.dumps(self.to_json(), sort_keys=True)
+        return hashlib.sha256(text.encode()).hexdigest()[:10]
+
+    def filters(self) -> list[str]:
+        """The options that pick this case out of its suite."""
+        words = ["--op", self.op, "-i", self.implementation, "--shape", shape_text(self.shape)]
+        words += ["--dtype", self.dtype, "--device", self.device, "--threads", str(self.threads)]
+        return words + [word for param in self.params.words() for word in ("--param", param)]
 
 
 def by_point(items: Iterable[Item], case_of: Callable[[Item], Case]) -> dict[Case, list[Item]]:

@@ -43,6 +43,12 @@ class Review:
     findings: tuple[Finding, ...]
     third_party: bool = False
 
+    @property
+    def gist(self) -> str | None:
+        """The first line of the finding that decided its status."""
+        deciding = (each for each in self.findings if each.status is self.status)
+        return next((each.message.partition("\n")[0] for each in deciding), None)
+
 
 def worst(*statuses: Status) -> Status:
     return min(statuses, key=_WORST_FIRST.index)

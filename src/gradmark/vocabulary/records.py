@@ -53,7 +53,15 @@ class ProcessSamples:
     first_call_s: float
 
     def median_s(self, phase: Phase) -> float:
-        return statistics.median(ns for turn in self.turns for ns in turn.samples_ns(phase)) / 1e9
+        return self._medians_s[phase]
+
+    @cached_property
+    def _medians_s(self) -> dict[Phase, float]:
+        return {
+            phase: statistics.median(ns for turn in self.turns for ns in turn.samples_ns(phase))
+            / 1e9
+            for phase in PHASES
+        }
 
 
 @dataclass(frozen=True)
@@ -95,6 +103,14 @@ class Measurement:
 
 
 @dataclass(frozen=True)
+class Winner:
+    """The fastest correct implementation at a point."""
+
+    measurement: Measurement
+    level_with: tuple[str, ...]  # the implementations whose intervals overlap its own
+
+
+@dataclass(frozen=True)
 class RunHeader:
     run_id: str
     started: datetime
@@ -102,6 +118,10 @@ class RunHeader:
     commit: str | None
     dirty: bool | None
     environment: Environment
+
+    @property
+    def machine(self) -> str:
+        return self.environment.get("machine", "unknown")
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Runs the gradient probes on implementations, as many at once as there are interpreters."""
 
+import math
 import queue
 import shlex
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -12,8 +13,8 @@ from gradmark.execution.protocol import Assignment
 from gradmark.loading.machine import usable_cpus
 from gradmark.loading.project import Project
 from gradmark.loading.settings import Settings
-from gradmark.vocabulary.case import Case, Params
-from gradmark.vocabulary.catalogue import ImplementationEntry, OpEntry
+from gradmark.vocabulary.case import Case, Params, Shape
+from gradmark.vocabulary.catalogue import Catalogue, ImplementationEntry, OpEntry
 from gradmark.vocabulary.dtypes import DTYPES
 from gradmark.vocabulary.findings import Finding, Review, worst
 from gradmark.vocabulary.records import Status
@@ -27,12 +28,29 @@ class Target:
     implementation: ImplementationEntry
     variants: tuple[Params, ...]
     device: str = "cpu"
+    shape: Shape = ()  # from a suite, for an op that turns out not to be 2-D
 
 
 def variants_of(op: OpEntry, cases: Iterable[Case]) -> tuple[Params, ...]:
     """The op's example params, or else those that suites give it."""
     swept = dict.fromkeys(case.params for case in cases if case.op == op.name)
     return op.example_params or tuple(swept)[:MAX_VARIANTS] or (Params(),)
+
+
+def smallest_shape(op: OpEntry, cases: Iterable[Case]) -> Shape:
+    return min((case.shape for case in cases if case.op == op.name), key=math.prod, default=())
+
+
+def targets_of(catalogue: Catalogue, cases: Sequence[Case]) -> list[Target]:
+    """Each implementation once, on the first device that its cases use."""
+    targets = {}
+    for case in cases:
+        if (case.op, case.implementation) not in targets:
+            op = catalogue.ops[case.op]
+            entry, variants = op.implementations[case.implementation], variants_of(op, cases)
+            target = Target(op, entry, variants, case.device, smallest_shape(op, cases))
+            targets[case.op, case.implementation] = target
+    return list(targets.values())
 
 
 @dataclass(frozen=True)
@@ -72,7 +90,7 @@ class Checker:
         findings: list[Finding] = []
         statuses = []
         for params in target.variants:
-            case = Case(op.name, entry.name, (), device=target.device, params=params)
+            case = Case(op.name, entry.name, target.shape, device=target.device, params=params)
             assignment = Assignment(
                 self.project, (op.file, entry.file), case, self.settings.seed, True
             )

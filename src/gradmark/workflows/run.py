@@ -5,12 +5,10 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
-from pathlib import Path
 
 from gradmark.analysis.statistics import estimate_mean, estimate_paired
 from gradmark.execution.contender import Contender
 from gradmark.execution.rounds import run_round
-from gradmark.loading.git import commit_and_dirty
 from gradmark.loading.store import RunWriter, new_run_id
 from gradmark.vocabulary.case import Case, by_point
 from gradmark.vocabulary.records import Interval, Measurement, Run, RunHeader
@@ -23,12 +21,11 @@ PRECISION = 0.02  # stop early once every interval is within this share of its c
 ALPHA = 0.025
 
 # Told what is being worked on, and how many cases are done.
-Progress = Callable[[Case, float], None]
+Progress = Callable[[object, float], None]
 
 
-def run(plan: Plan, store: Path, progress: Progress) -> Run:
-    header = new_header(plan, store)
-    writer = RunWriter(store, header)
+def run(plan: Plan, header: RunHeader, progress: Progress) -> Run:
+    writer = RunWriter(plan.settings.store, header)
     measurements: list[Measurement] = []
     for point, cases in by_point(plan.cases, lambda case: case).items():
 
@@ -42,9 +39,8 @@ def run(plan: Plan, store: Path, progress: Progress) -> Run:
     return Run(header, tuple(measurements))
 
 
-def new_header(plan: Plan, store: Path) -> RunHeader:
+def new_header(plan: Plan, commit: str | None, dirty: bool | None) -> RunHeader:
     started = datetime.now(UTC)
-    commit, dirty = commit_and_dirty(plan.project.root, store)
     return RunHeader(new_run_id(started), started, plan.suites, commit, dirty, plan.environment)
 
 
@@ -57,7 +53,9 @@ def measure_point(
         report(0.3 * done / len(contenders))
         contender.inspect()
     _time(list(contenders.values()), plan.settings.budget, lambda share: report(0.3 + 0.7 * share))
-    return with_speedups([foregone[case] or contenders[case].measurement for case in cases])
+    return with_speedups(
+        [foregone[case] or plan.reviewed(contenders[case].measurement) for case in cases]
+    )
 
 
 def with_speedups(measurements: list[Measurement]) -> list[Measurement]:

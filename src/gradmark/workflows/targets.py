@@ -13,7 +13,7 @@ from gradmark.vocabulary.catalogue import BrokenFile, Catalogue, OpEntry, OpFile
 from gradmark.vocabulary.errors import GradmarkError, unknown
 from gradmark.vocabulary.findings import Finding, Review
 from gradmark.vocabulary.records import Status
-from gradmark.workflows.check import Target, variants_of
+from gradmark.workflows.check import Target, smallest_shape, variants_of
 
 
 @dataclass(frozen=True)
@@ -87,6 +87,7 @@ def choose(
             entry,
             (request.params,) if request.params else variants_of(op, swept),
             request.device,
+            smallest_shape(op, swept),
         )
         for op, entry in pairs
         if _matches(op.name, request.only_ops) and _matches(entry.name, request.implementations)

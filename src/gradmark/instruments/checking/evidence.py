@@ -34,13 +34,13 @@ def is_unstable(reference: Reference, mismatch: Mismatch) -> bool:
     return float((4 * moved[mismatch.off.reshape(-1)] >= error).double().mean()) > 0.75
 
 
-def copes(reference: Reference, usual: Reference) -> bool:
-    """Whether the reference is roughly right in the problem's own dtype, if it runs in that."""
+def copes(reference: Reference, usual: Reference, share: float) -> bool:
+    """Whether the reference is right to this share in the problem's dtype, if it runs in that."""
     if reference.narrow is None:
         return True
     narrow = flatten(reference.narrow, reference.problem)
     return all(
-        ((rounded - true).abs() <= 0.1 * (max(largest(true), largest(there)) or 1))[
+        ((rounded - true).abs() <= share * (max(largest(true), largest(there)) or 1))[
             true.isfinite()
         ].all()
         for rounded, true, there in zip(narrow, reference.answer, usual.answer, strict=True)

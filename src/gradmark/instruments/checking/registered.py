@@ -30,7 +30,12 @@ _DTYPES = ("float64", "float32", "float16", "bfloat16")
 
 
 def subject_for(
-    op: Op, implementation: str, params: Mapping[str, Any], device: torch.device, seed: int
+    op: Op,
+    implementation: str,
+    params: Mapping[str, Any],
+    device: torch.device,
+    seed: int,
+    swept: Shape = (),
 ) -> Subject:
     """Raises `NoEvidenceError` if the op's definition fails, or `RaisedError` if the function."""
 
@@ -43,7 +48,8 @@ def subject_for(
     reference = bind_params(op.reference, op, params)
     subject = Subject(function, reference, True, op.gradient, draw, op.shapes, dtypes, seed)
     failures: list[NoEvidenceError | RaisedError] = []
-    for shape in op.shapes or _SHAPES:
+    last_resorts = [tuple(min(size, 8) for size in swept), swept] if swept else []
+    for shape in op.shapes or (*_SHAPES, *last_resorts):
         for skipped in range(min(len(dtypes), 2)):
             shapes = list(dict.fromkeys([shape, *op.shapes]))
             candidate = replace(subject, shapes=shapes, dtypes=dtypes[skipped:])

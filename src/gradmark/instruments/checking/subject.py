@@ -19,6 +19,7 @@ from gradmark.instruments.problem import (
     call_forward,
 )
 from gradmark.instruments.reference import Reference, largest
+from gradmark.instruments.tolerance import Tolerance
 from gradmark.vocabulary.case import Shape
 from gradmark.vocabulary.op import Contract, Function
 
@@ -68,6 +69,10 @@ class Subject:
         with in_definition("the reference"):
             return Reference(self.reference, self.problem(), self.seed)
 
+    @cached_property
+    def _usual_sizes(self) -> list[float]:
+        return list(map(Tolerance(self.usual).size, range(len(self.usual.answer))))
+
     def oracle(
         self, problem: Problem, cotangents: Cotangents | None = None, leniency: Leniency = STRICT
     ) -> Oracle:
@@ -80,8 +85,8 @@ class Subject:
         shares = [leniency.of_usual_values] * outputs
         shares += [leniency.of_usual_gradients] * len(problem.variables)
         allowances = [
-            max(leniency.relative * largest(true), share * largest(usual))
-            for true, usual, share in zip(reference.answer, self.usual.answer, shares, strict=True)
+            max(leniency.relative * largest(true), share * usual)
+            for true, usual, share in zip(reference.answer, self._usual_sizes, shares, strict=True)
         ]
         return Oracle(reference, self.contract, allowances)
 

@@ -12,7 +12,7 @@ def trials(subject: Subject) -> Iterator[Trial]:
     def in_half_precision(problem: Problem) -> Fault | None:
         oracle = subject.oracle(problem, leniency=Leniency(0.25, 0.25, 0.25))
         fault = subject.compare(oracle, subject.forward(problem))
-        if fault and not copes(oracle.reference, subject.usual):
+        if fault and not copes(oracle.reference, subject.usual, 0.05):
             raise NoEvidenceError("the reference cannot cope with this dtype either")
         return fault
 

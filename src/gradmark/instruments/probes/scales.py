@@ -51,24 +51,32 @@ def stability_trials(subject: Subject) -> Iterator[Trial]:
     """In float32. Only a gross error counts, and only where the reference copes in float32."""
     dtype = torch.float32 if torch.float32 in subject.dtypes else subject.dtypes[0]
 
-    def run(factor: float, shift: float, problem: Problem) -> Fault | None:
-        # A variable that is never negative may have that as its domain.
-        problem = problem.map_variables(
-            lambda x: x * factor + (shift if shift > 0 or (x < 0).any() else 0)
-        )
+    def run(factor: float, shift: float, moved: tuple[int, ...], problem: Problem) -> Fault | None:
+        for position in moved:
+            values = problem.arguments[position]
+            if shift < 0 and (values >= 0).all():
+                raise NoEvidenceError("an input that is never negative may have that as its domain")
+            problem = problem.with_argument(position, values * factor + shift)
         # A gradient that saturates keeps the rounding of its terms, which grow with the inputs.
         leniency = Leniency(1e-2, 1e-4 * min(factor, 1), max(1e-2, 1e-4 * factor**2))
         oracle = subject.oracle(problem, leniency=leniency)
         fault = subject.compare(oracle, subject.forward(problem))
+        is_gradient = fault and isinstance(fault.what, Mismatch) and fault.what.is_gradient
+        if is_gradient and shift and len(moved) > 1:
+            raise NoEvidenceError("products of shifted inputs swamp the gradient of a sound op")
         if fault and not subject.has_oracle and not is_non_finite(fault):
             raise NoEvidenceError("nothing shows that a better formula exists")
-        if fault and not copes(oracle.reference, subject.usual):
+        if fault and not copes(oracle.reference, subject.usual, 1e-3):
             raise NoEvidenceError("the reference fails in this dtype too")
         return fault and replace(fault, cause=_OVERFLOW)
 
     if dtype.itemsize == 2:
         return
+    every = subject.usual.problem.differentiated
     for factor in (30, 100, 1e3, 1e-3, 1e-6):
-        yield Trial(f"inputs times {factor:g}", partial(run, factor, 0), "warning", dtype=dtype)
-    for shift in (100, -100, 1e3, 1e4):
-        yield Trial(f"inputs plus {shift:g}", partial(run, 1, shift), "warning", dtype=dtype)
+        label = f"inputs times {factor:g}"
+        yield Trial(label, partial(run, factor, 0, every), "warning", dtype=dtype)
+    for moved in dict.fromkeys([every[:1], every]):
+        for shift in (100, -100, 1e3, 1e4):
+            label = f"{'inputs' if moved[1:] else subject.name_of(moved[0])} plus {shift:g}"
+            yield Trial(label, partial(run, 1, shift, moved), "warning", dtype=dtype)

@@ -1,0 +1,113 @@
+"""`gradmark compare` and `gradmark diff`."""
+
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Exit, Option
+
+from gradmark.cli import options
+from gradmark.cli.context import open_project
+from gradmark.cli.exit_codes import exit_code
+from gradmark.cli.output import print_json
+
+if TYPE_CHECKING:
+    from gradmark.vocabulary.comparisons import Contrast
+
+RunName = Annotated[
+    str, Argument(metavar="RUN", help="An id's start, a commit, latest or latest~N.")
+]
+
+
+def compare(
+    base: Annotated[str, Argument(metavar="BASE", help="A git revision.")],
+    head: Annotated[
+        str | None, Argument(metavar="[HEAD]", help="Default: the working tree.")
+    ] = None,
+    suite: options.Suites = None,
+    op: options.Ops = None,
+    implementation: options.Implementations = None,
+    shape: options.Shapes = None,
+    dtype: options.Dtypes = None,
+    device: options.Devices = None,
+    threads: options.Threads = None,
+    param: options.Params = None,
+    base_python: Annotated[
+        str | None, Option(metavar="PYTHON", help="Run BASE in this environment.")
+    ] = None,
+    build: options.Build = None,
+    threshold: options.Threshold = None,
+    budget: options.CompareBudget = None,
+    timeout: options.Timeout = None,
+    allocator: options.Allocator = None,
+    results: options.Results = None,
+    report: options.Reports = None,
+    json: options.Json = False,
+) -> None:
+    """Measure two revisions side by side, and say what changed. Nothing is stored.
+
+    Example: gradmark compare main --suite quick
+    """
+    from gradmark.loading.revisions import Repository
+    from gradmark.loading.selection import Selection
+    from gradmark.loading.suites import read_suites
+    from gradmark.presentation import console
+    from gradmark.workflows.compare import both_sides, compare_sides
+    from gradmark.workflows.sides import Sides, cases_on_either, label_of
+
+    project, settings = open_project(
+        build=build,
+        threshold=threshold,
+        compare_budget=budget,
+        timeout=timeout,
+        allocator=allocator,
+        results=results,
+    )
+    options.require_report_paths(report)
+    suites = read_suites(project, suite or [])
+    selection = Selection(op, implementation, shape, dtype, device, threads, param)
+    sides = Sides(project, settings, Repository.of(project))
+    old, new = sides.repository.resolve(base), sides.repository.resolve(head) if head else None
+    with both_sides(sides, old, new, base_python) as plans:
+        cases = cases_on_either(plans, suites, selection)
+        labels = label_of(old), label_of(new)
+        contrast = compare_sides(*plans, cases, labels, console.progress_bar)
+    _conclude(contrast, report, json)
+
+
+def diff(
+    old: RunName,
+    new: RunName,
+    threshold: options.Threshold = None,
+    results: options.Results = None,
+    report: options.Reports = None,
+    json: options.Json = False,
+) -> None:
+    """Compare two stored runs. They did not take turns, so only large changes in time show.
+
+    Example: gradmark diff latest~1 latest
+    """
+    from gradmark.loading.run_names import find_run
+    from gradmark.loading.store import stored_runs
+    from gradmark.presentation import console
+    from gradmark.workflows.compare import compare_runs
+
+    project, settings = open_project(threshold=threshold, results=results)
+    options.require_report_paths(report)
+    runs = stored_runs(settings.store, console.warn)
+    before, after = (find_run(runs, name, project.root).read() for name in (old, new))
+    _conclude(compare_runs(before, after, settings), report, json)
+
+
+def _conclude(contrast: "Contrast", reports: list[str] | None, json: bool) -> None:
+    from gradmark.presentation.comparison_table import show_contrast
+    from gradmark.vocabulary.comparisons import Verdict
+
+    if json:
+        print_json(row.to_json() for row in contrast.comparisons)
+    else:
+        show_contrast(contrast)
+    if reports:
+        from gradmark.workflows.reporting import report_on_contrast, write_reports
+
+        write_reports(report_on_contrast(contrast), reports)
+    own = [row.verdict for row in contrast.comparisons if not row.third_party]
+    raise Exit(exit_code(contrast.measurements, has_regressed=Verdict.REGRESSED in own))

@@ -1,0 +1,68 @@
+"""`gradmark calibrate` and `gradmark doctor`."""
+
+from contextlib import nullcontext
+from typing import Annotated
+
+from typer import Option
+
+from gradmark.cli import options
+from gradmark.cli.context import open_project
+from gradmark.cli.output import print_json
+from gradmark.vocabulary.errors import GradmarkError
+
+
+def calibrate(
+    trials: Annotated[int, Option(min=1, help="Comparisons for each amount of extra work.")] = 12,
+    extra: Annotated[
+        list[int] | None,
+        Option(metavar="PERCENT", min=0, max=1000, help="In steps of 5. Default: 0, 5 and 10."),
+    ] = None,
+    neighbour: Annotated[
+        bool, Option("--neighbour", help="Run a bursty process beside it.")
+    ] = False,
+    threshold: options.Threshold = None,
+    budget: options.CompareBudget = None,
+    json: options.Json = False,
+) -> None:
+    """Find out how small a change this machine can resolve, and whether it raises false alarms.
+
+    Example: gradmark calibrate --trials 40
+    """
+    from gradmark.presentation import calibration, console
+    from gradmark.workflows import calibrate as workflow
+
+    _, settings = open_project(threshold=threshold, compare_budget=budget)
+    if any(percent % 5 for percent in extra or ()):
+        raise GradmarkError("--extra takes multiples of 5, since work is added in whole steps")
+    extras = [percent / 100 for percent in dict.fromkeys(extra or (0, 5, 10))]
+    with (
+        workflow.bursty_neighbour() if neighbour else nullcontext(),
+        console.progress_bar(trials * len(extras)) as progress,
+    ):
+        rows = calibration.summaries(workflow.calibrate(settings, extras, trials, progress))
+    if json:
+        print_json(rows)
+    else:
+        calibration.show_calibration(rows)
+
+
+def doctor(json: options.Json = False) -> None:
+    """Report what could spoil a measurement on this machine, with advice.
+
+    Example: gradmark doctor
+    """
+    from gradmark.execution.discovery import survey
+    from gradmark.execution.interpreters import Interpreters
+    from gradmark.presentation.console import say
+    from gradmark.workflows.doctor import observe
+
+    with Interpreters(1) as interpreters:
+        environment, _ = survey(interpreters, [])
+    observations = observe(environment)
+    if json:
+        print_json(vars(each) for each in observations)
+        return
+    for each in observations:
+        say((f"{each.topic:11}", "bold"), each.fact)
+        if each.advice:
+            say((f"{'':11}{each.advice}", "yellow"))

@@ -1,0 +1,102 @@
+"""`gradmark nightly`."""
+
+import os
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Exit, Option
+
+from gradmark.cli import options
+from gradmark.cli.context import open_project
+from gradmark.cli.exit_codes import ExitCode
+from gradmark.cli.output import print_json
+from gradmark.vocabulary.errors import GradmarkError
+from gradmark.vocabulary.records import Status
+
+if TYPE_CHECKING:
+    from gradmark.workflows.nightly import Night
+
+
+def nightly(
+    suites: Annotated[
+        list[str] | None,
+        Argument(metavar="[SUITE]...", help="Default: your nightly, or your own, or the built-in."),
+    ] = None,
+    report: options.Reports = None,
+    junit: Annotated[str | None, Option(metavar="PATH", help="Write JUnit XML.")] = None,
+    build: options.Build = None,
+    threshold: options.Threshold = None,
+    timeout: options.Timeout = None,
+    results: options.Results = None,
+    json: options.Json = False,
+) -> None:
+    """Check, measure, judge against the baseline, update the alerts, report and notify.
+
+    Example: GRADMARK_NOTIFY=slack://... gradmark nightly
+    """
+    from gradmark.loading.alert_log import AlertLog
+    from gradmark.loading.secrets import notification_urls
+    from gradmark.loading.suites import read_suites
+    from gradmark.presentation.console import progress_bar, warn
+    from gradmark.presentation.junit import junit_xml
+    from gradmark.workflows import nightly as workflow
+    from gradmark.workflows import notify, reporting
+
+    try:
+        project, settings = open_project(
+            build=build, threshold=threshold, timeout=timeout, results=results
+        )
+        options.require_report_paths([*(report or []), *([junit] if junit else [])])
+        own = project.own_suites()
+        chosen = read_suites(
+            project, suites or ([] if own and "nightly" not in own else ["nightly"])
+        )
+        with workflow.store_to_itself(settings.store, warn):
+            log = AlertLog(settings.store, warn)
+            night = workflow.nightly(project, settings, chosen, log, progress_bar, warn)
+            notify.notify(notification_urls(), log, warn)
+    except GradmarkError as error:
+        notify.notify_of_failure(notification_urls(), str(error), warn)
+        raise
+    paths = report or [str(settings.store / "report.html")]
+    if json:
+        print_json(alert.to_json() for alert in night.alerts)
+    else:
+        _show(night, paths)
+    for notice in night.notes.notices:
+        warn(notice)
+    page = reporting.report_on_store(settings, project.root, night.run.header.run_id, warn)
+    reporting.write_reports(page, paths)
+    if summary := os.environ.get("GITHUB_STEP_SUMMARY"):
+        reporting.append_summary(page, summary)
+    if junit:
+        reporting.write_text(junit, junit_xml(night.run, night.alerts))
+    raise Exit(_exit_code(night))
+
+
+def _show(night: "Night", reports: list[str]) -> None:
+    from gradmark.presentation import alerts, comparison_table, reviews, run_table, units
+    from gradmark.presentation.console import say
+
+    run_table.show_measurements(night.run.measurements)
+    for review in night.notes.reviews:
+        if review.status not in (Status.OK, Status.SKIPPED):
+            reviews.show_review(review, with_notes=False)
+    alerts.show_alerts(night.alerts)
+    for alert in night.closed:
+        say(("closed ", "green"), f"{alert.id}  {alert.case}")
+    say(run_table.tally((each.status for each in night.run.measurements), "case"))
+    if night.notes.comparisons:
+        say(f"Against the baseline, {comparison_table.tally(night.notes.comparisons)}")
+    say(f"{units.count(len(night.alerts), 'open alert')}. Report: {', '.join(reports)}")
+
+
+def _exit_code(night: "Night") -> ExitCode:
+    """From the open alerts, so that what has been accepted no longer fails the night."""
+    statuses = [alert.status for alert in night.alerts]
+    if Status.WRONG in statuses:
+        return ExitCode.WRONG
+    if any(status.is_failure for status in statuses):
+        return ExitCode.FAILED
+    if not any(each.processes for each in night.run.measurements):
+        return ExitCode.NOTHING_MEASURED
+    return ExitCode.REGRESSION if statuses else ExitCode.FINE

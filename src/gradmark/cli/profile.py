@@ -1,0 +1,86 @@
+"""`gradmark profile`."""
+
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from gradmark.cli import options
+from gradmark.cli.context import open_project
+from gradmark.cli.exit_codes import ExitCode
+from gradmark.cli.output import print_json
+from gradmark.vocabulary.errors import GradmarkError
+
+
+def profile(
+    name: Annotated[
+        str | None, Argument(metavar="[OP or ALERT]", help="An op, or an alert's id.")
+    ] = None,
+    suite: options.Suites = None,
+    op: options.Ops = None,
+    implementation: options.Implementations = None,
+    shape: options.Shapes = None,
+    dtype: options.Dtypes = None,
+    device: options.Devices = None,
+    threads: options.Threads = None,
+    param: options.Params = None,
+    base: Annotated[str | None, Option(metavar="REVISION", help="Compare with this one.")] = None,
+    head: Annotated[
+        str | None, Option(metavar="REVISION", help="Default: the working tree.")
+    ] = None,
+    out: Annotated[
+        Path | None, Option(metavar="DIR", help="Default: traces, in the store.")
+    ] = None,
+    serve: Annotated[bool, Option("--serve", help="Then start TensorBoard on loopback.")] = False,
+    port: Annotated[int, Option(min=0, max=65535, help="For --serve.")] = 6006,
+    build: options.Build = None,
+    timeout: options.Timeout = None,
+    results: options.Results = None,
+    json: options.Json = False,
+) -> None:
+    """Trace a case and list its top operators; for two, those that account for the difference.
+
+    Example: gradmark profile soft_rank -i eager -i cpp
+    """
+    from gradmark.execution.protocol import CaseError
+    from gradmark.loading import traces
+    from gradmark.loading.alert_log import AlertLog
+    from gradmark.loading.selection import Selection
+    from gradmark.presentation import console, profile_table
+    from gradmark.workflows import profile as workflow
+
+    project, settings = open_project(build=build, timeout=timeout, results=results)
+    if head and not base:
+        raise GradmarkError("--head needs --base")
+    traces.require_profiler()
+    alerts = AlertLog(settings.store, console.warn).raised.values()
+    alert = next(
+        (x for x in reversed(alerts) if name and len(name) > 3 and x.id.startswith(name)), None
+    )
+    ops = [*(op or []), *([name] if name and not alert else [])]
+    selection = Selection(ops, implementation, shape, dtype, device, threads, param)
+    request = workflow.Request(alert, suite or [], selection, base, head)
+    folder = out or settings.store / "traces"
+    with ExitStack() as stack:
+        subjects = workflow.choose(project, settings, request, stack)
+        try:
+            profiles = [workflow.profile(subject, folder) for subject in subjects]
+        except CaseError as error:
+            console.say((f"{error.status}: ", "bold red"), error.reason, stderr=True)
+            raise Exit(
+                ExitCode.FAILED if error.status.is_failure else ExitCode.NOTHING_MEASURED
+            ) from None
+    if json:
+        print_json(
+            {"profile": each.label, **vars(cost)} for each in profiles for cost in each.costs
+        )
+    else:
+        for each in profiles:
+            profile_table.show_profile(each)
+        if len(profiles) == 2:
+            profile_table.show_difference(*profiles)
+        for subject in subjects:
+            console.say(f"Trace, for Perfetto: {subject.folder(folder) / 'whole.pt.trace.json'}")
+    if serve:
+        traces.serve_tensorboard(folder, port)

@@ -1,0 +1,44 @@
+"""`gradmark report`."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+from gradmark.cli import options
+from gradmark.cli.context import open_project
+
+
+def report(
+    run: Annotated[
+        str, Argument(metavar="[RUN]", help="An id's start, a commit, latest or latest~N.")
+    ] = "latest",
+    out: Annotated[
+        str | None,
+        Option(metavar="PATH", help="Markdown for .md, or else HTML. Default: in the store."),
+    ] = None,
+    against: Annotated[
+        str | None, Option(metavar="RUN", help="Report on the change from this run.")
+    ] = None,
+    results: options.Results = None,
+) -> None:
+    """Write a report on a run and the history that led to it, as one file that works offline.
+
+    Example: gradmark report --out report.html
+    """
+    from gradmark.loading.run_names import find_run
+    from gradmark.loading.store import stored_runs
+    from gradmark.presentation.console import say, warn
+    from gradmark.workflows import reporting
+    from gradmark.workflows.compare import compare_runs
+
+    project, settings = open_project(results=results)
+    paths = [out or str(settings.store / "report.html")]
+    options.require_report_paths(paths)
+    if against:
+        runs = stored_runs(settings.store, warn)
+        old, new = (find_run(runs, name, project.root).read() for name in (against, run))
+        page = reporting.report_on_contrast(compare_runs(old, new, settings))
+    else:
+        page = reporting.report_on_store(settings, project.root, run, warn)
+    reporting.write_reports(page, paths)
+    say(f"Wrote {paths[0]}")

@@ -1,0 +1,43 @@
+"""A nightly run's verdicts and findings, kept in its folder so that reports show the same ones."""
+
+import json
+from pathlib import Path
+
+from gradmark.loading.store import reading, write_whole, writing
+from gradmark.vocabulary.alerts import NightNotes
+from gradmark.vocabulary.comparisons import Comparison
+from gradmark.vocabulary.findings import Finding, Review
+from gradmark.vocabulary.records import Status
+
+FILE = "verdicts.json"
+
+
+def is_nightly(folder: Path) -> bool:
+    return (folder / FILE).exists()
+
+
+def write_notes(folder: Path, notes: NightNotes) -> None:
+    fields = {**vars(notes), "comparisons": [row.to_json() for row in notes.comparisons]}
+    with writing(folder):
+        write_whole(folder / FILE, json.dumps(fields, default=vars).encode())
+
+
+def read_notes(folder: Path) -> NightNotes:
+    if not is_nightly(folder):
+        return NightNotes()
+    with reading(folder):
+        fields = json.loads((folder / FILE).read_bytes())
+        reviews = (
+            Review(
+                each["op"],
+                each["implementation"],
+                Status(each["status"]),
+                tuple(
+                    Finding(x["probe"], Status(x["status"]), x["message"]) for x in each["findings"]
+                ),
+                each["third_party"],
+            )
+            for each in fields["reviews"]
+        )
+        comparisons = map(Comparison.from_json, fields["comparisons"])
+        return NightNotes(tuple(comparisons), tuple(reviews), tuple(fields["notices"]))

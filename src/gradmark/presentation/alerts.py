@@ -1,0 +1,65 @@
+"""Alerts in words, for the terminal, messages and reports alike."""
+
+from collections.abc import Iterable
+
+from gradmark.presentation import units
+from gradmark.presentation.comparison_table import change_lines
+from gradmark.presentation.console import indent, say
+from gradmark.vocabulary.alerts import Alert
+from gradmark.vocabulary.records import Status
+
+_FIRST = (Status.WRONG, Status.CRASHED, Status.TIMEOUT, Status.ERROR)
+
+
+def grouped(alerts: Iterable[Alert]) -> list[list[Alert]]:
+    """Those of one implementation with one cause belong together. The worst come first."""
+
+    def urgency(alert: Alert) -> tuple[object, ...]:
+        rank = _FIRST.index(alert.status) if alert.status in _FIRST else len(_FIRST)
+        return rank, alert.status is Status.SKIPPED, alert.worst.urgency
+
+    groups: dict[object, list[Alert]] = {}
+    for alert in sorted(alerts, key=urgency):
+        kind = None if alert.status.is_correct else alert.status
+        groups.setdefault((alert.case.op, alert.case.implementation, kind, alert.bad), []).append(
+            alert
+        )
+    return list(groups.values())
+
+
+def size_of(alert: Alert) -> str:
+    row = alert.worst
+    if alert.status is Status.SKIPPED:
+        return f"no longer measured: {row.reason}"
+    if row.interval is None:
+        return f"{alert.status}: {row.reason}".partition("\n")[0]
+    values = " → ".join(units.of_metric(row.metric, value) for value in (row.old, row.new))
+    others = ", ".join(units.METRIC_NAMES[name] for name in alert.metrics if name != row.metric)
+    text = f"{units.METRIC_NAMES[row.metric]} {units.change(row.interval)}, {values}"
+    return f"{text}; also {others}" if others else text
+
+
+def cause_of(alert: Alert) -> str:
+    changes = "; ".join(change_lines(alert.environment_changes))
+    if alert.bad is None or (alert.good == alert.bad and not alert.dirty):
+        return (
+            f"the environment changed: {changes}"
+            if changes
+            else "no change of code or environment is known"
+        )
+    where = (
+        f"{alert.good[:10]}..{alert.bad[:10]}" if alert.good else f"at or before {alert.bad[:10]}"
+    )
+    where += " and uncommitted changes" * alert.dirty
+    return f"commits {where}" + f"; the environment changed too: {changes}" * bool(changes)
+
+
+def show_alerts(alerts: Iterable[Alert]) -> None:
+    for group in grouped(alerts):
+        for alert in group:
+            say((alert.id, "bold red"), (f"  {alert.case}", "bold"))
+            say(indent(size_of(alert), 2))
+        say(f"  since run {group[0].opened}; {cause_of(group[0])}")
+        for name, command in group[0].commands().items():
+            say((f"  {name + ':':11}", "dim"), command)
+        say()

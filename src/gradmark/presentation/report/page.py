@@ -1,0 +1,133 @@
+"""A report as one HTML file. Text is escaped by the template; charts are drawn in the browser."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.resources import files
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from plotly.offline import get_plotlyjs
+
+from gradmark.presentation import comparison_table, run_table, units
+from gradmark.presentation.report import digest
+from gradmark.presentation.report.chart_data import COLOURS, chart_data, styles
+from gradmark.vocabulary.comparisons import Comparison, Verdict, by_case
+from gradmark.vocabulary.findings import Finding, worst
+from gradmark.vocabulary.records import Measurement, Status
+from gradmark.vocabulary.report import Report
+
+SCRIPTS = ("plotting.js", "ops.js", "history.js", "tables.js")
+GLYPHS = "●■◆▲▼✚✖"  # the symbols of plotting.js, in order
+WIDEST = math.log(2)  # the ends of the axis on which a comparison's interval is drawn
+
+
+@dataclass(frozen=True)
+class GridCell:
+    status: Status
+    error: float | None
+
+
+@dataclass(frozen=True)
+class OpSection:
+    name: str
+    anchor: str
+    is_timed: bool
+    columns: list[str]
+    grid: dict[str, list[GridCell | None]]  # by implementation
+    probed: dict[str, Status]
+    findings: list[tuple[str, Finding]]
+
+
+def to_html(report: Report) -> str:
+    loader = PackageLoader(__package__, "assets")
+    templates = Environment(
+        loader=loader,
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+    assets, found = files(__package__) / "assets", digest.concerns(report)
+    ops = dict.fromkeys(each.case.op for each in report.measurements)
+    compared = [
+        row
+        for rows in by_case(report.notes.comparisons).values()
+        for row in comparison_table.worth_showing(rows)
+    ]
+    return templates.get_template("report.html").render(
+        report=report,
+        concerns=found,
+        headline=digest.headline(report, found),
+        champions=digest.champions(report),
+        tally=run_table.tally((each.status for each in report.measurements), "case"),
+        changed=[row for row in compared if row.verdict is not Verdict.UNCHANGED],
+        unchanged=[row for row in compared if row.verdict is Verdict.UNCHANGED],
+        ops=[_section(report, name) for name in ops],
+        tracked={track.case for track in report.tracks},
+        styles={name: (n % COLOURS, GLYPHS[n % len(GLYPHS)]) for name, n in styles(report).items()},
+        data=chart_data(report),
+        stylesheet=(assets / "report.css").read_text("utf-8"),
+        script="\n".join((assets / name).read_text("utf-8") for name in SCRIPTS),
+        plotly=get_plotlyjs(),
+        units=units,
+        words=comparison_table,
+        lead_of=digest.lead_of,
+        anchor_of=anchor_of,
+        span_of=_span_of,
+    )
+
+
+def anchor_of(op: str) -> str:
+    return "op-" + re.sub(r"[^\w]", lambda match: f"-{ord(match[0]):x}-", op)
+
+
+def _span_of(row: Comparison) -> list[float]:
+    """Where the interval's start, centre and end lie on the axis, in percent."""
+    assert row.interval is not None
+    ratios = (row.interval.low, row.interval.ratio, row.interval.high)
+    return [round(50 + 48 * max(-1, min(1, math.log(x) / WIDEST)), 1) for x in ratios]
+
+
+def _section(report: Report, op: str) -> OpSection:
+    measurements = [each for each in report.measurements if each.case.op == op]
+    reviews = [review for review in report.notes.reviews if review.op == op]
+    groups: dict[tuple[str, str], list[Measurement]] = {}
+    for each in measurements:
+        groups.setdefault(
+            (each.case.implementation, f"{each.case.dtype} {each.case.device}"), []
+        ).append(each)
+    columns = list(dict.fromkeys(column for _, column in groups))
+    findings = [
+        (review.implementation, finding)
+        for review in reviews
+        for finding in review.findings
+        if finding.severity != "note"
+    ]
+    explained = {name for name, _ in findings}
+    reasons = {
+        (each.case.implementation, each.status): each
+        for each in reversed(measurements)
+        if each.reason and each.case.implementation not in explained
+    }
+    findings += [
+        (name, Finding(each.case.setting, status, each.reason or ""))
+        for (name, status), each in reversed(reasons.items())
+    ]
+    return OpSection(
+        op,
+        anchor_of(op),
+        any(each.median_s("total") for each in measurements),
+        columns,
+        {name: [_cell(groups.get((name, column), [])) for column in columns] for name, _ in groups},
+        {review.implementation: review.status for review in reviews},
+        findings,
+    )
+
+
+def _cell(measurements: Sequence[Measurement]) -> GridCell | None:
+    if not measurements:
+        return None
+    errors = [each.grad_error for each in measurements if each.grad_error is not None]
+    return GridCell(worst(*(each.status for each in measurements)), max(errors, default=None))

@@ -1,0 +1,1 @@
+"""Files that gradmark copies into projects. Nothing imports them."""

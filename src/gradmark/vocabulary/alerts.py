@@ -1,0 +1,95 @@
+"""Alerts, and the baselines that they are measured from."""
+
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from gradmark.vocabulary.case import Case
+from gradmark.vocabulary.comparisons import Comparison, EnvironmentChanges
+from gradmark.vocabulary.findings import Review
+from gradmark.vocabulary.records import Status
+
+
+@dataclass(frozen=True)
+class Baseline:
+    commit: str | None
+    run_id: str  # of the night that set it
+    history_from: str  # the id of the first run whose level still counts
+    slack: float = 1.0  # a ratio that was accepted while it was not yet committed
+
+
+@dataclass(frozen=True)
+class Alert:
+    """There is at most one for a case. `worst` is the change that leads it."""
+
+    worst: Comparison
+    status: Status
+    is_paired: bool
+    opened: str  # a run's id
+    machine: str
+    suites: tuple[str, ...]
+    good: str | None = None  # the commits between which it came in
+    bad: str | None = None
+    dirty: bool = False
+    metrics: tuple[str, ...] = ()  # all that moved
+    environment_changes: EnvironmentChanges = field(default_factory=dict)
+
+    @property
+    def case(self) -> Case:
+        return self.worst.case
+
+    @property
+    def id(self) -> str:
+        return self.case.id
+
+    @property
+    def key(self) -> str:
+        """Tells this alert from an earlier one for the same case."""
+        return f"{self.id}/{self.opened}"
+
+    def commands(self) -> dict[str, str]:
+        suites = [word for suite in self.suites for word in ("--suite", suite)]
+        filters = self.case.filters() if self.case.implementation != "*" else ["--op", self.case.op]
+        commands = {"reproduce": ["run", *self.suites, *filters]}
+        if self.status is Status.WRONG or self.metrics == ("check",):
+            commands["reproduce"] = ["check", self.case.op, "-i", self.case.implementation]
+        if self.status.is_correct:
+            commands["profile"] = ["profile", self.id]
+        if self.good and self.bad and (self.good != self.bad or self.dirty):
+            if self.status.is_correct:
+                revisions = [self.good[:12], *([] if self.dirty else [self.bad[:12]])]
+                commands["reproduce"] = ["compare", *revisions, *suites, *filters]
+            if self.good != self.bad and self.status is not Status.SKIPPED:
+                commands["bisect"] = ["bisect", self.good[:12], self.bad[:12], *suites, *filters]
+        commands["accept"] = ["alerts", "accept", self.id]
+        return {name: shlex.join(["gradmark", *words]) for name, words in commands.items()}
+
+    def to_json(self) -> dict[str, Any]:
+        own = {name: value for name, value in vars(self).items() if name != "worst"}
+        return {"id": self.id, **self.worst.to_json(), **own}
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> "Alert":
+        return cls(
+            Comparison.from_json(fields),
+            Status(fields["status"]),
+            *(fields[name] for name in ("is_paired", "opened", "machine")),
+            suites=tuple(fields["suites"]),  # type: ignore[misc]
+            good=fields["good"],
+            bad=fields["bad"],
+            dirty=fields["dirty"],
+            metrics=tuple(fields["metrics"]),
+            environment_changes={
+                name: (old, new) for name, (old, new) in fields["environment_changes"].items()
+            },
+        )
+
+
+@dataclass(frozen=True)
+class NightNotes:
+    """What a nightly run found beyond its measurements."""
+
+    comparisons: tuple[Comparison, ...] = ()
+    reviews: tuple[Review, ...] = ()
+    notices: tuple[str, ...] = ()

@@ -1,0 +1,24 @@
+"""Where a case's time and memory go, for one iteration."""
+
+from dataclasses import dataclass
+
+OUTSIDE = "(outside any operator)"
+
+
+@dataclass(frozen=True)
+class OperatorCost:
+    phase: str
+    name: str
+    calls: float
+    seconds: float  # its own, without the operators that it calls
+    allocated_bytes: float  # through torch
+
+
+@dataclass(frozen=True)
+class Profile:
+    label: str
+    costs: tuple[OperatorCost, ...]
+
+    @property
+    def seconds(self) -> float:
+        return sum(cost.seconds for cost in self.costs)

@@ -1,0 +1,199 @@
+"""Decides, case by case, what a night means for the alerts and the baselines."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from gradmark.analysis.comparing import Judge
+from gradmark.analysis.trend import YOUNG, Rise, rises
+from gradmark.loading.alert_log import AlertLog
+from gradmark.loading.series import Series
+from gradmark.vocabulary.alerts import Alert, Baseline
+from gradmark.vocabulary.case import Case
+from gradmark.vocabulary.comparisons import (
+    SIZES,
+    STATUS,
+    TIMES,
+    Comparison,
+    EnvironmentChanges,
+    Verdict,
+    environment_changes,
+)
+from gradmark.vocabulary.findings import Review
+from gradmark.vocabulary.records import Measurement, RunHeader, Status
+
+WORTH_AN_UPDATE = 1.25  # an open alert's size is rewritten when it has moved by this factor
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """All that is known of one case tonight."""
+
+    measurement: Measurement
+    series: Series  # on this machine, tonight included
+    paired: Sequence[Comparison] | None = None  # empty for the same code; None if not possible
+    failed_check: Review | None = None
+    base_can_run: bool = False
+    last_good: RunHeader | None = None  # the night before, if nothing was amiss or creeping then
+
+
+@dataclass
+class Alerting:
+    log: AlertLog
+    tonight: RunHeader
+    judge: Judge  # for unpaired evidence
+    may_replace_baselines: bool = True  # a shallow clone may only be missing them for now
+    history_rows: list[Comparison] = field(default_factory=list)
+    unexplained: list[Case] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self._moves: dict[Baseline, list[str]] = defaultdict(list)
+
+    def update(self, evidence: Mapping[Case, Evidence]) -> None:
+        for case, known in evidence.items():
+            if not known.measurement.third_party:
+                self._consider(case.id, known)
+        for alert in list(self.log.open.values()):
+            if alert.case not in evidence and alert.suites == self.tonight.suites:
+                self.log.close(alert.id, "no longer in the suite")
+        for baseline, case_ids in self._moves.items():
+            self.log.set_baseline(baseline, case_ids)
+
+    def _consider(self, case_id: str, known: Evidence) -> None:
+        standing = self.log.open.get(case_id)
+        alert = self._about_status(known)
+        if alert and self.log.accepted.get(case_id) is alert.status:
+            return
+        if not alert and not known.measurement.status.is_correct:
+            return
+        alert = alert or self._about_pairing(case_id, known) or self._about_history(case_id, known)
+        if alert:
+            self._raise(alert, standing)
+        elif (standing and self._has_recovered(standing, known)) or case_id in self.log.accepted:
+            self.log.close(case_id, "fixed")
+        if known.measurement.status.is_correct:
+            self._move_baseline(case_id, known)
+
+    def _raise(self, alert: Alert, standing: Alert | None) -> None:
+        if standing is None or (
+            alert.status != standing.status and not _both_timed(alert, standing)
+        ):
+            self.log.raise_alert(alert)
+        elif (new := alert.worst.interval) and (old := standing.worst.interval):
+            has_moved = abs(math.log(new.ratio / old.ratio)) > math.log(WORTH_AN_UPDATE)
+            if has_moved or not {*standing.metrics} & {*alert.metrics}:
+                self.log.raise_alert(replace(standing, worst=alert.worst, metrics=alert.metrics))
+
+    def _alert(self, rows: Sequence[Comparison], known: Evidence, good: str | None) -> Alert:
+        # The total leads where it moved, as it is what a training loop feels.
+        worst = min(rows, key=lambda row: (row.metric != "total_s", row.urgency))
+        earlier = known.series.runs[-2:-1] or [self.tonight]
+        return Alert(
+            worst,
+            known.measurement.status,
+            known.paired is not None,
+            self.tonight.run_id,
+            self.tonight.machine,
+            self.tonight.suites,
+            good,
+            self.tonight.commit,
+            bool(self.tonight.dirty),
+            tuple(row.metric for row in rows),
+            environment_changes(earlier[0].environment, self.tonight.environment),
+        )
+
+    def _about_status(self, known: Evidence) -> Alert | None:
+        measurement = known.measurement
+        status, reason, metrics = measurement.status, measurement.reason, (STATUS,)
+        if status.is_correct and known.failed_check:
+            status, reason, metrics = known.failed_check.status, known.failed_check.gist, ("check",)
+        was_measured = known.base_can_run or (known.series.values["total_s"] > 0).any()
+        if status.is_correct or (status is Status.SKIPPED and not was_measured):
+            return None
+        row = Comparison(measurement.case, STATUS, Verdict.REGRESSED, reason=reason)
+        alert = self._alert([row], known, known.last_good.commit if known.last_good else None)
+        return replace(alert, status=status, metrics=metrics)
+
+    def _about_pairing(self, case_id: str, known: Evidence) -> Alert | None:
+        rows = [row for row in known.paired or () if row.verdict is Verdict.REGRESSED]
+        if not rows:
+            return None
+        last_good = known.last_good and not known.last_good.dirty and known.last_good.commit
+        is_usable = last_good and (last_good != self.tonight.commit or self.tonight.dirty)
+        good = last_good if last_good and is_usable else self.log.baselines[case_id].commit
+        return self._alert(rows, known, good)
+
+    def _about_history(self, case_id: str, known: Evidence) -> Alert | None:
+        baseline = self.log.baselines.get(case_id)
+        if baseline is None:
+            return None
+        series = known.series.since(baseline.history_from)
+
+        def escapes_pairing(night: int) -> bool:
+            is_covered = (
+                known.paired is not None and baseline.run_id <= series.runs[night - 1].run_id
+            )
+            return not is_covered or bool(_changes_around(series, night))
+
+        found: list[Rise] = rises(series, self.judge, lambda night: True)
+        if found and known.paired is not None:
+            found = rises(series, self.judge, escapes_pairing)
+            if not found and len(series.runs) >= YOUNG:
+                self.unexplained.append(series.case)
+        if not found:
+            return None
+        rows, night = [rise.comparison for rise in found], found[0].night
+        self.history_rows += [replace(row, reason="from history, not paired") for row in rows]
+        changes = _changes_around(series, night)
+        commits = (
+            (None, None) if changes else (series.runs[night - 1].commit, series.runs[night].commit)
+        )
+        alert = self._alert(rows, known, commits[0])
+        return replace(alert, is_paired=False, bad=commits[1], environment_changes=changes)
+
+    def _has_recovered(self, alert: Alert, known: Evidence) -> bool:
+        if not alert.status.is_correct or alert.worst.interval is None:
+            return True
+        if alert.is_paired and known.paired is not None:
+            return all(
+                row.verdict is not Verdict.INCONCLUSIVE
+                or (row.interval is not None and row.interval.high < alert.worst.interval.ratio)
+                for row in known.paired
+                if row.metric == alert.worst.metric
+            )
+        now = float(known.series.values[alert.worst.metric][-1])
+        halfway = math.sqrt((alert.worst.old or 0) * (alert.worst.new or 0))
+        return alert.machine == self.tonight.machine and now <= max(halfway, alert.worst.old or 0)
+
+    def _move_baseline(self, case_id: str, known: Evidence) -> None:
+        run, old = self.tonight, self.log.baselines.get(case_id)
+        if old is None:
+            self._moves[Baseline(run.commit, run.run_id, run.run_id)].append(case_id)
+            return
+        if case_id in self.log.open or run.dirty or not run.commit or run.commit == old.commit:
+            return
+        rows = known.paired or ()
+        is_lost = known.paired is None and self.may_replace_baselines
+        has_gained = any(
+            row.verdict is Verdict.IMPROVED and row.metric in ("total_s", *SIZES) for row in rows
+        ) and all(
+            row.interval.ratio <= 1 + self.judge.thresholds(row.case, row.metric)
+            for row in rows
+            if row.metric in TIMES and row.interval
+        )
+        if is_lost or has_gained or old.slack != 1:
+            self._moves[Baseline(run.commit, run.run_id, old.history_from)].append(case_id)
+
+
+def _both_timed(first: Alert, second: Alert) -> bool:
+    return first.status.is_correct and second.status.is_correct
+
+
+def _changes_around(series: Series, night: int) -> EnvironmentChanges:
+    """A step may be placed a night or two from where it really is."""
+    before, after = (
+        series.runs[max(night - 2, 0)],
+        series.runs[min(night + 1, len(series.runs) - 1)],
+    )
+    return environment_changes(before.environment, after.environment)

@@ -1,0 +1,108 @@
+"""Gathers what a report shows, and writes it."""
+
+import shlex
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+from gradmark.analysis.ranking import winners
+from gradmark.analysis.steps import detect_steps
+from gradmark.loading.alert_log import AlertLog
+from gradmark.loading.night_notes import read_notes
+from gradmark.loading.project import Project
+from gradmark.loading.run_names import find_run
+from gradmark.loading.series import read_series
+from gradmark.loading.settings import Settings
+from gradmark.loading.store import StoredRun, stored_runs, write_whole, writing
+from gradmark.presentation.report.markdown import to_markdown
+from gradmark.presentation.report.page import to_html
+from gradmark.vocabulary.alerts import NightNotes
+from gradmark.vocabulary.comparisons import Contrast, environment_changes
+from gradmark.vocabulary.report import Report, Track
+
+Warn = Callable[[str], None]
+
+
+def report_on_store(settings: Settings, root: Path, run_name: str, warn: Warn) -> Report:
+    """One run, with the history that led to it."""
+    runs = stored_runs(settings.store, warn)
+    chosen = find_run(runs, run_name, root)
+    runs = runs[: runs.index(chosen) + 1]
+    header, measurements = chosen.header, chosen.read().measurements
+    log = AlertLog(settings.store, warn)
+    before = [run.header for run in runs[:-1] if run.header.machine == header.machine][-1:]
+    commit = (
+        f"commit {header.commit[:10]}{' with changes' * bool(header.dirty)}"
+        if header.commit
+        else ""
+    )
+    return Report(
+        ", ".join(header.suites) or header.run_id,
+        " · ".join(filter(None, [f"{header.started:%Y-%m-%d %H:%M} UTC", commit, header.machine])),
+        shlex.join(["gradmark", "run", *header.suites]),
+        measurements,
+        read_notes(chosen.folder),
+        [alert for alert in log.open.values() if alert.opened <= header.run_id],
+        frozenset(log.accepted),
+        {"run": header.run_id, **header.environment},
+        environment_changes(before[0].environment, header.environment) if before else {},
+        [run.header for run in runs],
+        _tracks(runs, log, warn),
+        winners(measurements),
+    )
+
+
+def report_on_contrast(contrast: Contrast) -> Report:
+    method = (
+        "measured side by side"
+        if contrast.is_paired
+        else "separate runs, so only large changes show"
+    )
+    command = Project(Path.cwd()).without_private_paths(shlex.join(["gradmark", *sys.argv[1:]]))
+    return Report(
+        f"{contrast.old} → {contrast.new}",
+        method,
+        command,
+        contrast.measurements,
+        NightNotes(contrast.comparisons),
+        environment=contrast.environment,
+        environment_changes=contrast.environment_changes,
+        winners=winners(contrast.measurements),
+    )
+
+
+def write_reports(report: Report, paths: Iterable[str]) -> None:
+    for path in paths:
+        is_markdown = Path(path).suffix.casefold() in (".md", ".markdown")
+        write_text(path, to_markdown(report) if is_markdown else to_html(report))
+
+
+def write_text(path: str, text: str) -> None:
+    target = Path(path).expanduser()
+    with writing(target):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        write_whole(target, text.encode(errors="replace"))
+
+
+def append_summary(report: Report, path: str) -> None:
+    with writing(Path(path)), Path(path).open("a", encoding="utf-8", errors="replace") as summary:
+        summary.write(to_markdown(report) + "\n")
+
+
+def _tracks(runs: Sequence[StoredRun], log: AlertLog, warn: Warn) -> list[Track]:
+    position = {run.header.run_id: index for index, run in enumerate(runs)}
+    raised: dict[object, list[int]] = {}
+    for alert in log.raised.values():
+        raised.setdefault(alert.case, []).append(position.get(alert.opened, -1))
+    tracks = []
+    for series in read_series(runs, warn):
+        if len(series.runs) > 1:
+            nights, times = [position[run.run_id] for run in series.runs], series.values["total_s"]
+            opened = [night for night in raised.get(series.case, ()) if night in nights]
+            alerts = {nights.index(night): series.case.id for night in opened}
+            tracks.append(
+                Track(
+                    series.case, series.machine, nights, times.tolist(), detect_steps(times), alerts
+                )
+            )
+    return tracks

@@ -1,0 +1,60 @@
+"""A revision of the project, made ready to be measured."""
+
+import os
+import shutil
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+from gradmark.execution.interpreters import Interpreters
+from gradmark.loading.project import Project
+from gradmark.loading.revisions import Repository, build
+from gradmark.loading.selection import Selection
+from gradmark.loading.settings import Settings
+from gradmark.loading.suites import Suite, expand
+from gradmark.vocabulary.case import Case
+from gradmark.vocabulary.catalogue import Catalogue
+from gradmark.vocabulary.errors import GradmarkError
+from gradmark.workflows.plan import Plan, prepare
+
+
+@dataclass(frozen=True)
+class Sides:
+    project: Project
+    settings: Settings
+    repository: Repository
+
+    @contextmanager
+    def open(self, commit: str | None, interpreters: Interpreters) -> Iterator[Plan]:
+        """A plan with no cases yet, for a commit or, with None, for the working tree."""
+        with self.repository.checkout(commit, self.settings.store) as copy:
+            if self.settings.build:
+                build(copy, self.settings.build, interpreters.python, label_of(commit))
+            yield prepare(copy, self.settings, interpreters)
+
+
+def label_of(commit: str | None) -> str:
+    return commit[:10] if commit else "the working tree"
+
+
+def find_python(given: str | None) -> str:
+    found = shutil.which(given) if given else sys.executable
+    if not found:
+        raise GradmarkError(f"--base-python: {given} is not a program")
+    return os.path.abspath(found)  # noqa: PTH100  Resolving a link would leave its environment.
+
+
+def cases_on_either(plans: Sequence[Plan], suites: list[Suite], selection: Selection) -> list[Case]:
+    """A name in a suite needs to be known on one side only."""
+    merged = Catalogue(broken=tuple(each for plan in plans for each in plan.catalogue.broken))
+    for plan in plans:
+        for name, op in plan.catalogue.ops.items():
+            other = merged.ops.get(name, op)
+            known = None
+            if op.known_params is not None and other.known_params is not None:
+                known = op.known_params | other.known_params
+            both = {**other.implementations, **op.implementations}
+            joined = replace(op, implementations=both, known_params=known)
+            merged = replace(merged, ops={**merged.ops, name: joined})
+    return selection.apply(expand(suites, merged))
