@@ -9,7 +9,7 @@ import pytest
 from gradmark import GradmarkError
 from gradmark.analysis.comparing import Judge
 from gradmark.analysis.statistics import estimate_paired, estimate_unpaired
-from gradmark.analysis.verdict import detectable, level_per_look, verdict
+from gradmark.analysis.verdict import confirming_level, detectable, verdict
 from gradmark.loading.machine import cpu_quota
 from gradmark.loading.project import Project
 from gradmark.loading.settings import Settings, read_settings
@@ -71,12 +71,14 @@ def test_five_percent_is_found_among_a_hundred_cases(simulate, ratio, expected):
 
 def test_only_undecided_cases_cost_more_samples(simulate):
     quiet, noisy = (len(simulate(1, noise).new.processes) for noise in (0.001, 0.1))
-    assert (quiet, noisy) == (4, 42)
+    assert (quiet, noisy) == (3, 42)
 
 
 def test_a_change_in_one_sample_alone_is_not_called():
-    judge = Judge(Settings().threshold_for, level_per_look(3))
-    same, slower = (judge.compare(measurement(), measurement([x] * 3)) for x in (1e-3, 2e-3))
+    judge = Judge(Settings().threshold_for, confirming_level(3))
+    same, slower = (
+        judge.compare(measurement([1e-3] * 6), measurement([x] * 6)) for x in (1e-3, 2e-3)
+    )
     assert {row.verdict for row in pairing.reconcile(slower, same, judge)} == {"unchanged"}
     assert {row.verdict for row in pairing.reconcile(same, slower, judge)} == {"inconclusive"}
 

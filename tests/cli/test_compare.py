@@ -47,10 +47,12 @@ def test_a_module_from_the_wrong_tree_is_refused_until_each_revision_builds_it(p
         f"""
         import importlib.util, sys
 
+        PATH = "{project.root}/generated.py"
+
         class Editable:
             def find_spec(name, path, target=None):
                 if name == "generated":
-                    return importlib.util.spec_from_file_location(name, "{project.root}/generated.py")
+                    return importlib.util.spec_from_file_location(name, PATH)
 
         sys.meta_path.insert(0, Editable)
         """,
@@ -105,14 +107,13 @@ def test_revisions_that_cannot_be_had(project, tmp_path):
 
 def test_bisect_steps_over_commits_that_do_not_build(project):
     good = paced.start(project)
-    project.commit("harmless")
     project.write("broken", "")
-    project.commit("does not build")
+    for _ in range(3):  # the middle of the range, where bisection starts
+        project.commit("does not build")
     (project.root / "broken").unlink()
     project.commit("builds again")
     paced.set_pace(project, 4)
     culprit = project.commit("the culprit")
-    project.commit("harmless too")
     outcome = project.gradmark("bisect", good, "HEAD", "--build", "test ! -e broken")
     assert outcome.code == 0
     assert outcome.out == f"The first bad commit is:\n{culprit} the culprit\n"

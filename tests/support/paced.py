@@ -20,7 +20,7 @@ SETTINGS = """
 [tool.gradmark]
 interpreters = 1
 budget = 0.05
-compare_budget = 1.5
+compare_budget = 4
 threshold = "30%"
 thresholds.backward = "300%"
 """

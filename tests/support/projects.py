@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -42,7 +43,7 @@ class Project:
     def gradmark(self, *arguments, **environment):
         inherited = {name: value for name, value in os.environ.items() if "GITHUB" not in name}
         done = subprocess.run(
-            [*COMMAND, *map(str, arguments)],
+            [*_own_cpu(), *COMMAND, *map(str, arguments)],
             cwd=self.root,
             env=inherited | environment,
             capture_output=True,
@@ -65,6 +66,15 @@ class Project:
         self.git("add", "--all")
         self.git("commit", "--allow-empty", "--message", message)
         return self.git("rev-parse", "HEAD")
+
+
+def _own_cpu():
+    """gradmark measures on the last CPU that it may use, where parallel tests would all meet."""
+    worker = os.environ.get("PYTEST_XDIST_WORKER")
+    if not worker or not shutil.which("taskset"):
+        return []
+    cpus = sorted(os.sched_getaffinity(0))
+    return ["taskset", "--cpu-list", str(cpus[int(worker.removeprefix("gw")) % len(cpus)])]
 
 
 def python(code, **environment):

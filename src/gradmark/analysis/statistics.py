@@ -11,6 +11,7 @@ from gradmark.vocabulary.records import Interval, Phase, ProcessSamples
 
 # A few observations can agree by luck. No two processes are really more alike than this.
 MIN_SPREAD = 0.005
+ONE_TRIMMED_IN = 7  # at each end
 DRIFT_FREEDOM = 20  # drift has heavier tails than a normal distribution
 
 
@@ -44,9 +45,19 @@ def paired_log_ratio(new: ProcessSamples, old: ProcessSamples, phase: Phase) -> 
 
 
 def estimate_mean(observations: Sequence[float]) -> Estimate:
-    count = len(observations)
-    spread = max(statistics.stdev(observations), MIN_SPREAD) if count > 1 else math.inf
-    return Estimate(statistics.fmean(observations), spread / math.sqrt(count), count - 1)
+    """The trimmed mean, with its error as Tukey and McLaughlin (1963) give it.
+
+    Now and then one process is far slower than its twins. From seven on, it is set aside.
+    """
+    ordered, count = sorted(observations), len(observations)
+    cut = count // ONE_TRIMMED_IN
+    kept = ordered[cut : count - cut]
+    winsorised = [kept[0]] * cut + kept + [kept[-1]] * cut
+    squares = statistics.variance(winsorised) * (count - 1) if count > 1 else math.inf
+    error = math.sqrt(squares / (len(kept) * max(len(kept) - 1, 1)))
+    return Estimate(
+        statistics.fmean(kept), max(error, MIN_SPREAD / math.sqrt(count)), len(kept) - 1
+    )
 
 
 def estimate_paired(

@@ -5,11 +5,12 @@ import math
 from gradmark.vocabulary.comparisons import Verdict
 from gradmark.vocabulary.records import Interval
 
-FALSE_ALARMS_PER_RUN = 0.01  # the chance of any false verdict, over all of a run's timings
+FALSE_ALARMS_PER_RUN = 0.05  # bounds the chance of any false verdict, over all of a run's timings
 # Identical code can differ by this share of the threshold in every process, through its layout.
 GUARD = 1 / 3
 # The numbers of pairs at which sampling may stop. Each look spends a share of the level.
-LOOKS = (4, 6, 9, 13, 19, 28, 42)
+LOOKS = (3, 5, 7, 10, 16, 26, 42)
+SCREENING_LEVEL = 0.05  # of each look at the first sample, which can only clear a case or flag it
 
 
 def verdict(interval: Interval, threshold: float) -> Verdict:
@@ -30,10 +31,15 @@ def detectable(interval: Interval, threshold: float) -> float:
     return float(max(threshold, (1 + threshold) ** GUARD * width - 1))
 
 
-def level_per_look(timings: int) -> float:
-    """A change is called only if two independent samples both show it, so their levels multiply."""
-    return min(0.05, math.sqrt(FALSE_ALARMS_PER_RUN / max(timings, 1))) / len(LOOKS)
+def confirming_level(timings: int) -> float:
+    """Of each look at the second sample. A change is called only if both samples show it.
+
+    By chance they do so, in one direction, with half the product of their levels over all looks.
+    """
+    screening = SCREENING_LEVEL * len(LOOKS)
+    return min(0.05, 2 * FALSE_ALARMS_PER_RUN / (screening * max(timings, 1))) / len(LOOKS)
 
 
 def level_for_one_look(timings: int) -> float:
-    return FALSE_ALARMS_PER_RUN / max(timings, 1)
+    """A fifth of the bound, since nothing confirms it."""
+    return FALSE_ALARMS_PER_RUN / (5 * max(timings, 1))

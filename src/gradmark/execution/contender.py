@@ -55,15 +55,21 @@ class Contender:
             self._start(round_number)
             self._call("warm_up", "warming up")
 
-    def take_turn(self) -> None:
+    def take_turn(self) -> float:
+        """Returns the seconds that its samples cover."""
         if self.is_running:
             with self._recording_failure():
                 self._turns.append(self._call("take_turn", "being timed"))
+                return sum(self._turns[-1].samples_ns("total")) / 1e9
+        return 0.0
 
     def finish_round(self) -> None:
         if self.is_running:
             process = ProcessSamples(tuple(self._turns), self._first_call_s)
             self._update(processes=(*self.measurement.processes, process))
+
+    def forget_timings(self) -> None:
+        self._update(processes=())
 
     def close(self) -> None:
         if self._worker:

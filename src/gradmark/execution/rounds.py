@@ -1,12 +1,12 @@
 """Whatever is compared takes turns."""
 
-import time
 from collections.abc import Sequence
 
 from gradmark.execution.contender import Contender
 
-SECONDS_PER_PROCESS = 0.05
-MAX_TURNS = 24
+SECONDS_PER_PROCESS = 0.03
+MIN_TURNS = 2
+MAX_TURNS = 20
 
 
 def run_round(contenders: Sequence[Contender], round_number: int) -> None:
@@ -16,17 +16,16 @@ def run_round(contenders: Sequence[Contender], round_number: int) -> None:
         return
     for contender in running:
         contender.interpreters.settle()
-    shift = round_number % len(running)
-    order = running[shift:] + running[:shift]
+    shift = round_number // 2 % len(running)
+    order = (running[shift:] + running[:shift])[:: -1 if round_number % 2 else 1]
     try:
         for contender in order:
             contender.join_round(round_number)
-        deadline = time.monotonic() + SECONDS_PER_PROCESS * len(order)
-        for _ in range(MAX_TURNS // 2):
-            # There and back again, so that a steady drift favours nobody.
-            for contender in (*order, *reversed(order)):
-                contender.take_turn()
-            if time.monotonic() > deadline:
+        spent = 0.0
+        for turn in range(1, MAX_TURNS + 1):
+            # Always in one order: whoever ran twice in a row would find warmer caches.
+            spent += sum(contender.take_turn() for contender in order)
+            if turn >= MIN_TURNS and spent > SECONDS_PER_PROCESS * len(order):
                 break
         for contender in order:
             contender.finish_round()

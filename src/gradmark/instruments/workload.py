@@ -12,7 +12,7 @@ from gradmark.instruments.problem import Problem, as_outputs, fresh_cotangents, 
 from gradmark.vocabulary.op import Function
 from gradmark.vocabulary.records import Turn
 
-TURN_NS = 3_000_000  # short enough that neighbouring turns meet the same machine
+TURN_NS = 1_000_000  # short enough that neighbouring turns meet the same machine
 MAX_TURN_SAMPLES = 32
 # Even a pinned heap grows in fits for its first few dozen iterations, as aligned blocks fragment
 # it. Such an iteration is repeated, until it is plain that the op itself faults pages in.
@@ -56,7 +56,7 @@ class Workload:
         for _ in range(3):
             self._iteration_ns = sum(self._time_iteration())
             spent += self._iteration_ns
-            if spent > 5 * TURN_NS:
+            if spent > 15 * TURN_NS:
                 break
 
     def take_turn(self) -> Turn:

@@ -3,9 +3,10 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from gradmark.analysis.comparing import Judge
-from gradmark.analysis.verdict import LOOKS, detectable, level_per_look
+from gradmark.analysis.verdict import LOOKS, SCREENING_LEVEL, confirming_level, detectable
 from gradmark.execution.contender import Contender
 from gradmark.execution.rounds import run_round
 from gradmark.vocabulary.case import Case
@@ -24,20 +25,26 @@ class Pairing:
 
 
 def judge_for(plan: Plan, cases: int) -> Judge:
-    return Judge(plan.settings.threshold_for, level_per_look(len(TIMES) * cases))
+    return Judge(plan.settings.threshold_for, confirming_level(len(TIMES) * cases))
 
 
 def pair(base: Plan, head: Plan, case: Case, judge: Judge, first_round: int = 0) -> Pairing:
     """A change stands only if a second sample, from fresh processes, shows it too."""
 
-    def sample(start: int, is_settled: Callable[[list[Comparison]], bool]) -> Pairing:
-        return _sample((base, head), case, judge, first_round + start, is_settled)
-
-    first = sample(0, is_screened)
+    sides = [plan.foregone(case) or plan.contender(case) for plan in (base, head)]
+    contenders = [side for side in sides if isinstance(side, Contender)]
+    budget = head.settings.compare_budget
+    for contender in contenders:
+        contender.inspect()
+    first = _sample(sides, replace(judge, level=SCREENING_LEVEL), first_round, budget, is_screened)
     claims = {row.metric: row.verdict for row in first.comparisons if row.verdict in _CHANGES}
     if not claims or not (first.old.processes and first.new.processes):
         return first
-    second = sample(LOOKS[-1], lambda rows: is_confirmed(claims, rows))
+    for contender in contenders:
+        contender.forget_timings()
+        if claims.keys() - TIMES.keys():
+            contender.inspect()
+    second = _sample(sides, judge, first_round + LOOKS[-1], budget, partial(is_confirmed, claims))
     return replace(second, comparisons=reconcile(first.comparisons, second.comparisons, judge))
 
 
@@ -70,13 +77,12 @@ def reconcile(first: list[Comparison], second: list[Comparison], judge: Judge) -
 
 
 def _sample(
-    plans: tuple[Plan, Plan],
-    case: Case,
+    sides: Sequence[Contender | Measurement],
     judge: Judge,
     first_round: int,
+    budget: float,
     is_settled: Callable[[list[Comparison]], bool],
 ) -> Pairing:
-    sides = [plan.foregone(case) or plan.contender(case) for plan in plans]
     contenders = [side for side in sides if isinstance(side, Contender)]
 
     def so_far() -> Pairing:
@@ -84,11 +90,9 @@ def _sample(
         return Pairing(old, new, judge.compare(old, new))
 
     def both_run() -> bool:
-        return sum(contender.is_running for contender in contenders) == len(plans)
+        return sum(contender.is_running for contender in contenders) == len(sides)
 
-    for contender in contenders:
-        contender.inspect()
-    deadline, rounds = time.monotonic() + plans[1].settings.compare_budget, 0
+    deadline, rounds = time.monotonic() + budget, 0
     for look in LOOKS:
         while rounds < look and both_run():
             run_round(contenders, first_round + rounds)

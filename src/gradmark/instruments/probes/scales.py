@@ -58,7 +58,7 @@ def stability_trials(subject: Subject) -> Iterator[Trial]:
                 raise NoEvidenceError("an input that is never negative may have that as its domain")
             problem = problem.with_argument(position, values * factor + shift)
         # A gradient that saturates keeps the rounding of its terms, which grow with the inputs.
-        leniency = Leniency(1e-2, 1e-4 * min(factor, 1), max(1e-2, 1e-4 * factor**2))
+        leniency = Leniency(1e-2, 1e-4 * min(factor, 1), max(1e-2, 1e-4 * factor**2, 1e-5 * shift))
         oracle = subject.oracle(problem, leniency=leniency)
         fault = subject.compare(oracle, subject.forward(problem))
         is_gradient = fault and isinstance(fault.what, Mismatch) and fault.what.is_gradient
