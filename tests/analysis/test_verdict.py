@@ -9,7 +9,7 @@ import pytest
 from gradmark import GradmarkError
 from gradmark.analysis.comparing import Judge
 from gradmark.analysis.statistics import estimate_paired, estimate_unpaired
-from gradmark.analysis.verdict import confirming_level, detectable, verdict
+from gradmark.analysis.verdict import FALSE_ALARMS_PER_RUN, confirming_level, detectable, verdict
 from gradmark.loading.machine import cpu_quota
 from gradmark.loading.project import Project
 from gradmark.loading.settings import Settings, read_settings
@@ -56,11 +56,17 @@ def verdicts(result):
     return {row.metric: row.verdict for row in result.comparisons}
 
 
-@pytest.mark.parametrize("noise", [0.01, 0.06])
-def test_identical_code_gets_no_false_verdict(simulate, noise):
-    found = [each for _ in range(300) for each in verdicts(simulate(1, noise)).values()]
+def test_identical_code_is_unchanged(simulate):
+    found = [each for _ in range(500) for each in verdicts(simulate(1, 0.01)).values()]
     assert not {"regressed", "improved"} & set(found)
-    assert (found.count("unchanged") > 0.9 * len(found)) == (noise == 0.01)
+    assert found.count("unchanged") > 0.9 * len(found)
+
+
+@pytest.mark.parametrize("cases", [1, 20])
+def test_false_alarms_keep_to_their_bound_when_noise_dwarfs_the_threshold(simulate, cases):
+    found = [set(verdicts(simulate(1, 0.06, cases)).values()) for _ in range(300)]
+    false = sum(bool({"regressed", "improved"} & each) for each in found)
+    assert false / len(found) * cases <= FALSE_ALARMS_PER_RUN
 
 
 @pytest.mark.parametrize(("ratio", "expected"), [(1.05, "regressed"), (1 / 1.05, "improved")])

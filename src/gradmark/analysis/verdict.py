@@ -5,7 +5,7 @@ import math
 from gradmark.vocabulary.comparisons import Verdict
 from gradmark.vocabulary.records import Interval
 
-FALSE_ALARMS_PER_RUN = 0.05  # bounds the chance of any false verdict, over all of a run's timings
+FALSE_ALARMS_PER_RUN = 0.02  # bounds the chance of any false verdict, over all of a run's timings
 # Identical code can differ by this share of the threshold in every process, through its layout.
 GUARD = 1 / 3
 # The numbers of pairs at which sampling may stop. Each look spends a share of the level.
@@ -41,5 +41,5 @@ def confirming_level(timings: int) -> float:
 
 
 def level_for_one_look(timings: int) -> float:
-    """A fifth of the bound, since nothing confirms it."""
-    return FALSE_ALARMS_PER_RUN / (5 * max(timings, 1))
+    """Half the bound, since nothing confirms it."""
+    return FALSE_ALARMS_PER_RUN / (2 * max(timings, 1))
