@@ -4,7 +4,7 @@
 
 #include <cstdint>
 #include <cstring>
-#include <type_traits>
+#include <utility>
 
 #ifndef GRADMARK_VECTOR_BYTES
 #if defined(__AVX512F__)
@@ -32,10 +32,6 @@ struct VectorOf {
 template <class T, int kCount = kLanes<T>>
 using Vector = typename VectorOf<T, kCount>::type;
 
-// What a comparison of vectors gives in each lane: -1 for true, 0 for false.
-template <class T>
-using MaskLane = std::conditional_t<sizeof(T) == 4, int32_t, int64_t>;
-
 template <class T>
 GRADMARK_INLINE Vector<T> splat(T value) {
   return value - Vector<T>{};  // a subtraction, because adding 0 would lose the sign of -0
@@ -51,6 +47,25 @@ GRADMARK_INLINE Vector<T, kCount> load(const T* from) {
 template <class T, class V>
 GRADMARK_INLINE void store(T* to, V vector) {
   std::memcpy(to, &vector, sizeof vector);
+}
+
+// Lane i of the result is lane source_of(i) of the two vectors, laid end to end.
+template <class V, class SourceOf>
+GRADMARK_INLINE V shuffled(V first, V second, SourceOf) {
+  return [&]<size_t... kLane>(std::index_sequence<kLane...>) {
+#ifdef __clang__
+    return __builtin_shufflevector(first, second, SourceOf{}(kLane)...);
+#else
+    return __builtin_shuffle(first, second, decltype(first < second){SourceOf{}(kLane)...});
+#endif
+  }(std::make_index_sequence<sizeof(V) / sizeof(first[0])>{});
+}
+
+template <class T>
+GRADMARK_INLINE Vector<T> lane_numbers() {
+  Vector<T> numbers{};
+  for (int lane = 0; lane < kLanes<T>; ++lane) numbers[lane] = lane;
+  return numbers;
 }
 
 template <class Total, class V>

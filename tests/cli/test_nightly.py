@@ -81,10 +81,13 @@ def test_faults_that_only_the_probes_see_and_cases_that_vanish(project):
 
     project.write("ops/extra.py", extra.format("2 * x.clamp(max=9)"))
     (project.root / "ops/gone.py").unlink()
+    culprit = project.commit()
     outcome = project.gradmark("nightly", "--json")
     assert outcome.code == 3
     statuses = {name: row["status"] for name, row in outcome.by("implementation").items()}
     assert statuses == {"extra": "wrong", "gone": "skipped"}
+    _, *bisect = shlex.split(project.gradmark("alerts", "--json").json[0]["commands"]["bisect"])
+    assert culprit in project.gradmark(*bisect).out
 
 
 def test_without_git_history_judges_and_an_empty_night_fails(project):

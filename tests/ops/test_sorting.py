@@ -1,3 +1,4 @@
+import itertools
 import math
 from functools import partial
 
@@ -130,6 +131,19 @@ def test_the_hard_rank_is_a_stable_sort_at_every_length(name, pattern, dtype):
         x = x + (1e-13 * torch.randint(3, x.shape, dtype=dtype) if dtype is torch.float64 else 0)
         expected = stats.rankdata(x.numpy(), "ordinal", axis=1)
         assert_near(bound("soft_rank", name, strength=0)(x), expected, rtol=0)
+
+
+@pytest.mark.parametrize("pattern", PATTERNS)
+@pytest.mark.parametrize("function", ["soft_sort", "soft_rank"])
+def test_float32_is_the_textbook_answer_rounded(name, pattern, function):
+    for length, factor in itertools.product((3, 100, 5000), (1e-3, 1, 1e3)):
+        x = PATTERNS[pattern](length)
+        strength = factor * (3 / length if function == "soft_rank" else length / 5)
+        expected = getattr(reference, function)(x.double(), "l2", strength)
+        # The reference itself rounds in float64, at the size of its largest term.
+        noise = 1e-13 * float(x.abs().max()) * (1 / strength if function == "soft_rank" else 1)
+        actual = bound(function, name, strength=strength)(x)
+        assert_near(actual, expected, rtol=2**-22, atol=noise + 1e-9 * float(expected.abs().max()))
 
 
 def test_one_outlier_that_swallows_a_long_row(name):

@@ -7,11 +7,13 @@ import pytest
 
 from gradmark.analysis.comparing import Judge
 from gradmark.loading.alert_log import AlertLog
+from gradmark.loading.night_notes import write_notes
 from gradmark.loading.series import read_series
 from gradmark.loading.settings import Settings
 from gradmark.loading.store import stored_runs
 from gradmark.presentation.alerts import cause_of
 from gradmark.presentation.messages import about_alerts
+from gradmark.vocabulary.alerts import NightNotes
 from gradmark.vocabulary.records import Status
 from gradmark.workflows.alerting import Alerting, Evidence
 from gradmark.workflows.baselines import accept
@@ -46,7 +48,11 @@ class Nights:
             )
         self.alerting = Alerting(log, runs[-1].header, Judge(PAIRED.thresholds, 0.01, 0.1))
         self.alerting.update({CASE: Evidence(new, read_series(runs, pytest.fail)[0], rows)})
-        return self.log.open.get(CASE.id)
+        alert = self.log.open.get(CASE.id)
+        write_notes(
+            runs[-1].folder, NightNotes(tuple(rows or ()), alerts=(alert,) if alert else ())
+        )
+        return alert
 
 
 @pytest.fixture
@@ -94,6 +100,35 @@ def test_an_accepted_failure_is_silent_until_it_has_been_fixed_once(nights, stat
     assert not nights.night(status=status)
     assert not nights.night()
     assert nights.night(status=status).status is status
+
+
+def test_a_fix_that_is_also_a_gain_revives_no_old_step(nights):
+    codes = [1] * 12 + [1.5] * 5 + [0.8] * 4
+    assert [bool(nights.night(code)) for code in codes] == [code > 1 for code in codes]
+
+
+def test_a_case_that_never_ran_may_be_declared_unsupported(nights):
+    assert nights.night(status=Status.ERROR)
+    assert not nights.night(status=Status.SKIPPED)
+
+
+def test_a_crash_after_a_slow_fix_of_an_accepted_one_is_news(nights):
+    nights.night()
+    accept(nights.night(status=Status.CRASHED), "", nights.log, nights.store, pytest.fail)
+    assert nights.night(2).status is Status.OK
+    assert nights.night(status=Status.CRASHED).status is Status.CRASHED
+
+
+def test_a_night_without_pairing_keeps_the_baseline(nights):
+    assert not nights.night() and not nights.night(1.2, paired=False)
+    assert nights.night(1.2).worst.interval.ratio == pytest.approx(1.2, rel=0.01)
+
+
+def test_accepting_takes_the_latest_level(nights):
+    nights.night()
+    nights.night(1.1)
+    accept(nights.night(1.2), "", nights.log, nights.store, pytest.fail)
+    assert [bool(nights.night(code)) for code in (1.2, 1.3)] == [False, True]
 
 
 def test_the_alert_file_survives_a_merge_and_a_torn_line(nights):

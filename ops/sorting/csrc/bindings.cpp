@@ -2,6 +2,7 @@
 #include <numeric>
 
 #include "gradients.h"
+#include "hull.h"
 #include "solver.h"
 #include "sort.h"
 #include "tensors.h"
@@ -9,14 +10,15 @@
 namespace gradmark::sorting {
 namespace {
 
-constexpr int64_t kForwardCost = 16;  // per element, against streaming one
+constexpr int64_t kForwardCost = 8;  // per element, against streaming one
 constexpr int64_t kBackwardCost = 4;
 
 double inverse_of(double strength) { return strength > 0 ? std::min(1 / strength, 1e290) : 0; }
 
 struct Options {
   int64_t length;
-  bool is_hard, sort, descending;
+  double strength;
+  bool sort, descending;
 };
 
 template <bool kRank, class Model, class T>
@@ -24,15 +26,20 @@ void project_rows(const Model model, const Options options, int64_t rows, const 
                   int32_t* plan) {
   const int64_t length = options.length;
   const T sign = options.descending ? -1 : 1;
-  RowSorter sorter(options.sort ? length : 0);
-  const auto ordered = scratch<T>(length);
-  const auto blocks = scratch<typename Model::Block>(length);
+  const auto values = scratch<T>(length), ordered = scratch<T>(length);
+  std::unique_ptr<typename Model::Block[]> blocks;
+  constexpr bool kHasHull = std::is_same_v<Model, Quadratic<kRank>> && std::is_same_v<T, float>;
+  const bool tries_hull = kHasHull && options.sort && options.strength > 0;
+  Hull<kRank> hull(options.strength, tries_hull ? length : 0);
   for (; rows > 0; --rows, input += length, output += length, plan += length) {
+    T* const signed_row = options.sort ? values.get() : ordered.get();
     int has_nan = 0;
-    for (int64_t i = 0; i < length; ++i) has_nan |= input[i] != input[i];
+    for (int64_t i = 0; i < length; ++i) {
+      signed_row[i] = sign * input[i];
+      has_nan |= input[i] != input[i];
+    }
     if (options.sort && !has_nan) {
-      sorter.argsort(input, sign, plan);
-      if (kRank) std::reverse(plan, plan + length);
+      sort_row(signed_row, length, ordered.get(), plan);
     } else {
       std::iota(plan, plan + length, 0);
     }
@@ -41,8 +48,12 @@ void project_rows(const Model model, const Options options, int64_t rows, const 
       plan[0] = ~plan[0];
       continue;
     }
-    for (int64_t i = 0; i < length; ++i) ordered[i] = sign * input[plan[i]];
-    const int64_t count = solve(model, ordered.get(), length, options.is_hard, blocks.get());
+    if (kRank) std::reverse(plan, plan + length), std::reverse(&ordered[0], &ordered[0] + length);
+    if constexpr (kHasHull) {
+      if (tries_hull && hull.project(ordered.get(), sign, output, plan)) continue;
+    }
+    if (!blocks) blocks = scratch<typename Model::Block>(length);
+    const int64_t count = solve(model, ordered.get(), length, options.strength == 0, blocks.get());
     for (int64_t block = 0; block < count; ++block) {
       const int64_t begin = blocks[block].start;
       const int64_t end = block + 1 < count ? int64_t(blocks[block + 1].start) : length;
@@ -62,7 +73,7 @@ std::tuple<Tensor, Tensor> forward(const Tensor& given, double strength, bool ra
   const Tensor output = allocate_like(values), plan = allocate_like(values, ScalarType::Int);
   if (values.numel() == 0) return {output, plan};
   const int64_t length = values.size(values.dim() - 1);
-  const Options options{length, strength == 0, sort, descending};
+  const Options options{length, strength, sort, descending};
   const double inverse = inverse_of(strength);
   with_dtype_of(values, [&]<class T>() {
     const T* input = read<T>(values);
@@ -105,16 +116,17 @@ Tensor backward(const Tensor& given_cotangent, const Tensor& given_plan,
     T* out = write<T>(gradient);
     in_parallel(plan.numel() / length, kBackwardCost * length, [&](int64_t begin, int64_t end) {
       const auto softmax = scratch<double>(entropic && !rank ? length : 0);
+      const auto sums = scratch<TotalAndCount>(entropic ? 0 : length);
       for (int64_t at = begin * length; at < end * length; at += length) {
         if (rank && entropic) {
-          rank_gradient<true>(g + at, saved + at, plans + at, length, scale, out + at);
+          entropic_rank_gradient(g + at, saved + at, plans + at, length, scale, out + at);
         } else if (rank) {
-          rank_gradient<false>(g + at, saved + at, plans + at, length, scale, out + at);
+          quadratic_gradient<true>(g + at, plans + at, length, scale, sums.get(), out + at);
         } else if (entropic) {
           entropic_sort_gradient(g + at, saved + at, plans + at, length, sign, softmax.get(),
                                  out + at);
         } else {
-          quadratic_sort_gradient(g + at, plans + at, length, out + at);
+          quadratic_gradient<false>(g + at, plans + at, length, scale, sums.get(), out + at);
         }
       }
     });

@@ -7,6 +7,7 @@
 #include <cmath>
 #include <cstdint>
 
+#include "simd.h"
 #include "solver.h"
 
 namespace gradmark::sorting {
@@ -24,41 +25,51 @@ void for_each_block(const int32_t* plan, int64_t length, Add add, Finish finish)
   }
 }
 
-// With `ranks`, kl: r (g - the r-weighted mean of g) / strength. Without, l2: the same with r = 1.
-template <bool kEntropic, class T>
-void rank_gradient(const T* cotangent, const T* ranks, const int32_t* plan, int64_t length,
-                   double scale, T* gradient) {
-  const auto weight = [&](int32_t index) { return kEntropic ? double(ranks[index]) : 1.0; };
+using TotalAndCount = Vector<double, 2>;
+
+// l2: a rank's is (g - the block's mean of g) / strength, and a sort's is that mean. Blocks are
+// followed by masks and counters, because a loop for each would mispredict its every end.
+template <bool kRank, class T>
+void quadratic_gradient(const T* cotangent, const int32_t* plan, int64_t length, double scale,
+                        TotalAndCount* blocks, T* gradient) {
+  using Bits = Vector<int64_t, 2>;
+  static constexpr Bits kKept[2] = {{-1, -1}, {0, 0}};
+  TotalAndCount running{};
+  int64_t block = -1;
+  for (int64_t i = 0; i < length; ++i) {
+    const bool is_first = plan[i] < 0;
+    const TotalAndCount term{double(cotangent[kRank ? index_of(plan[i]) : i]), 1};
+    running = (TotalAndCount)((Bits)running & kKept[is_first]) + term;
+    blocks[block += is_first] = running;
+  }
+  for (; block >= 0; --block) blocks[block][0] /= blocks[block][1];
+  for (int64_t i = 0; i < length; ++i) {
+    const int32_t index = index_of(plan[i]);
+    const double mean = blocks[block += plan[i] < 0][0];
+    gradient[index] = kRank ? (cotangent[index] - mean) * scale : mean;
+  }
+}
+
+// r (g - the r-weighted mean of g) / strength, with r the ranks.
+template <class T>
+void entropic_rank_gradient(const T* cotangent, const T* ranks, const int32_t* plan, int64_t length,
+                            double scale, T* gradient) {
   // Relative to the block's first cotangent, so that a lone element gets exactly 0.
   double first = cotangent[index_of(plan[0])], total = 0, weights = 0;
   for_each_block(
       plan, length,
       [&](int64_t, int32_t index) {
-        total += weight(index) * (cotangent[index] - first);
-        weights += weight(index);
+        total += ranks[index] * (cotangent[index] - first);
+        weights += ranks[index];
       },
       [&](int64_t begin, int64_t end) {
         const double mean = first + total / weights;
         for (int64_t position = begin; position < end; ++position) {
           const int32_t index = index_of(plan[position]);
-          gradient[index] = weight(index) * (cotangent[index] - mean) * scale;
+          gradient[index] = ranks[index] * (cotangent[index] - mean) * scale;
         }
         total = weights = 0;
         if (end < length) first = cotangent[index_of(plan[end])];
-      });
-}
-
-template <class T>
-void quadratic_sort_gradient(const T* cotangent, const int32_t* plan, int64_t length, T* gradient) {
-  double total = 0;
-  for_each_block(
-      plan, length, [&](int64_t position, int32_t) { total += cotangent[position]; },
-      [&](int64_t begin, int64_t end) {
-        const T mean = total / (end - begin);
-        for (int64_t position = begin; position < end; ++position) {
-          gradient[index_of(plan[position])] = mean;
-        }
-        total = 0;
       });
 }
 

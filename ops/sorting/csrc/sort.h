@@ -1,99 +1,128 @@
-// A stable argsort of one row.
+// A stable sort of one row that holds no NaN, giving both its values and their indices.
+//
+// A coarse key and the index share a 32-bit word, so a vector sorts twice as many as it would of
+// exact pairs. The few values that the coarse key cannot tell apart are then put right one by one.
 #pragma once
 
-#include <algorithm>
-#include <array>
-#include <bit>
-#include <cstdint>
-#include <utility>
+#include <cmath>
+#include <vector>
 
-#include "tensors.h"
+#include "network.h"
+#include "radix.h"
 
 namespace gradmark::sorting {
 
-// The leading 32 bits of a value, arranged so that unsigned order is numeric order.
+constexpr int64_t kShortRow = 4096;  // its words fit L1, and leave 20 bits for the key
+
+// Fills `keys` with numbers from 0 that never fall as the value rises, and returns the largest.
+// They are linear near the row's middle and logarithmic beyond, so outliers cost few bits.
 template <class T>
-uint32_t leading_key(T value) {
-  value += T(0);  // -0 ties with +0
-  uint32_t bits;
-  if constexpr (sizeof(T) == 4) {
-    bits = std::bit_cast<uint32_t>(value);
-  } else {
-    bits = std::bit_cast<uint64_t>(value) >> 32;
+uint32_t make_keys(const T* __restrict values, int64_t length, uint32_t* __restrict keys) {
+  const T a = values[length / 4], b = values[length / 2], c = values[length * 3 / 4];
+  const T median = std::max(std::min(a, b), std::min(std::max(a, b), c));
+  const T middle = std::isfinite(median) ? median : 0;
+  const float gap = std::min(std::max({a, b, c}) - middle, middle - std::min({a, b, c}));
+  const float knee = gap > 0 && gap < 1e30f ? gap : 0;
+  uint32_t lowest = UINT32_MAX, highest = 0;
+  for (int64_t i = 0; i < length; ++i) {
+    const float offset = values[i] - middle;
+    const uint32_t size =
+        std::bit_cast<uint32_t>(std::abs(offset) + knee) - std::bit_cast<uint32_t>(knee);
+    keys[i] = 0x80000000u + (offset < 0 ? -size : size);
+    lowest = std::min(lowest, keys[i]);
+    highest = std::max(highest, keys[i]);
   }
-  return bits ^ (-(bits >> 31) | 0x80000000u);
+  for (int64_t i = 0; i < length; ++i) keys[i] -= lowest;
+  return highest - lowest;
 }
 
-class RowSorter {
- public:
-  explicit RowSorter(int64_t length) : length_(length), buffer_(scratch<uint64_t>(2 * length)) {}
+inline int bits_to_drop(uint32_t largest, int kept) {
+  return std::max(int(std::bit_width(largest)) - kept, 0);
+}
 
-  // Fills `order` with the indices of sign * row, ascending. The row holds no NaN.
-  template <class T>
-  void argsort(const T* row, T sign, int32_t* order) {
-    // Key and index share a word, so one move carries both and equal keys keep their order.
-    uint64_t* words = buffer_.get();
-    for (int64_t i = 0; i < length_; ++i) {
-      words[i] = uint64_t{leading_key(sign * row[i])} << 32 | i;
-    }
-    if (length_ <= 64) {
-      words = place_by_counting(words);
-    } else {
-      words = length_ < 1500 ? radix_sort<8>(words) : radix_sort<11>(words);
-    }
-    for (int64_t i = 0; i < length_; ++i) order[i] = static_cast<int32_t>(words[i]);
-    if constexpr (sizeof(T) == 8) order_equal_keys(words, row, sign, order);
-  }
+template <class T>
+void sort_by_radix(const T* values, int64_t length, T* sorted, int32_t* order) {
+  RadixSorter(length).argsort(values, order);
+  for (int64_t i = 0; i < length; ++i) sorted[i] = values[order[i]];
+}
 
- private:
-  // Quadratic, but vectorised and free of branches, which wins on short rows.
-  uint64_t* place_by_counting(const uint64_t* words) {
-    const int64_t length = length_;
-    uint64_t* sorted = buffer_.get() + length;
-    for (int64_t i = 0; i < length; ++i) {
-      int64_t smaller = 0;
-      for (int64_t j = 0; j < length; ++j) smaller += words[j] < words[i];
-      sorted[smaller] = words[i];
-    }
-    return sorted;
-  }
+template <class T>
+void sort_short(const T* values, int length, T* __restrict sorted, int32_t* __restrict order) {
+  Words vectors[kShortRow / kWordLanes];
+  uint32_t* words = reinterpret_cast<uint32_t*>(vectors);
+  const int padded = std::bit_ceil<uint32_t>(std::max(length, kMinVectors * kWordLanes));
+  const int count = padded / kWordLanes, index_bits = std::countr_zero<uint32_t>(padded);
+  const int shift = bits_to_drop(make_keys(values, length, words), 32 - index_bits);
+  for (int i = 0; i < length; ++i) words[i] = words[i] >> shift << index_bits | i;
+  std::fill(words + length, words + padded, UINT32_MAX);
+  sort_words(vectors, count);
 
-  template <int kBits>
-  uint64_t* radix_sort(uint64_t* words) {
-    constexpr int kPasses = ceil_div(32, kBits);
-    const auto digit = [](uint64_t word, int pass) {
-      return word >> (32 + pass * kBits) & ((1 << kBits) - 1);
-    };
-    const int64_t length = length_;
-    std::array<std::array<uint32_t, 1 << kBits>, kPasses> counts{};
-    for (int64_t i = 0; i < length; ++i) {
-      for (int pass = 0; pass < kPasses; ++pass) ++counts[pass][digit(words[i], pass)];
-    }
-    uint64_t* spare = words + length;
-    for (int pass = 0; pass < kPasses; ++pass) {
-      auto& next = counts[pass];
-      if (next[digit(words[0], pass)] == length) continue;  // every key has this digit
-      uint32_t total = 0;
-      for (uint32_t& count : next) count = std::exchange(total, total + count);
-      for (int64_t i = 0; i < length; ++i) spare[next[digit(words[i], pass)]++] = words[i];
-      std::swap(words, spare);
-    }
-    return words;
-  }
-
-  // Doubles that agree in their leading 32 bits are rare, so they are compared in full afterwards.
-  void order_equal_keys(const uint64_t* words, const double* row, double sign, int32_t* order) {
-    const auto precedes = [&](int32_t a, int32_t b) { return sign * row[a] < sign * row[b]; };
-    for (int64_t begin = 0, end = 1; begin < length_; begin = end++) {
-      while (end < length_ && words[end] >> 32 == words[begin] >> 32) ++end;
-      if (!std::is_sorted(order + begin, order + end, precedes)) {
-        std::stable_sort(order + begin, order + end, precedes);
+  int moves_left = 2 * length + 256;  // beyond this the values are clustered, and radix is quicker
+  T largest = -INFINITY;
+  for (int lane = 0, next = 0; next < length; ++lane) {
+    const uint32_t* word = words + lane;
+    for (const int end = std::min(next + count, length); next < end; ++next, word += kWordLanes) {
+      const int32_t index = *word & (padded - 1);
+      const T value = values[index];
+      int place = next;
+      if (value < largest) [[unlikely]] {
+        for (; place > 0 && value < sorted[place - 1]; --place) {
+          sorted[place] = sorted[place - 1], order[place] = order[place - 1];
+        }
+        if ((moves_left -= next - place) < 0) return sort_by_radix(values, length, sorted, order);
+      } else {
+        largest = value;
       }
+      sorted[place] = value, order[place] = index;
     }
   }
+}
 
-  int64_t length_;
-  std::unique_ptr<uint64_t[]> buffer_;
-};
+// One pass deals the row into buckets that are short rows, and threads share those out.
+template <class T>
+void sort_long(const T* values, int64_t length, T* sorted, int32_t* order) {
+  const auto keys = scratch<uint32_t>(length);
+  const int bin_bits = std::min(int(std::bit_width<uint64_t>(length)) - 3, 15);
+  const int shift = bits_to_drop(make_keys(values, length, keys.get()), bin_bits);
+  std::vector<int32_t> bins(1 << bin_bits), starts{0};
+  for (int64_t i = 0; i < length; ++i) ++bins[keys[i] >> shift];
+
+  // Each bin's count becomes its bucket's number. Buckets fill a power of two, to spare padding.
+  const int64_t capacity = length > (1 << 17) ? kShortRow : 1024;
+  int32_t filled = 0;
+  for (int32_t& bin : bins) {
+    if (filled > starts.back() && filled + bin - starts.back() > capacity) starts.push_back(filled);
+    filled += std::exchange(bin, starts.size() - 1);
+  }
+  std::vector<int32_t> cursors = starts;
+  starts.push_back(length);
+  for (int64_t i = 0; i < length; ++i) {
+    const int32_t place = cursors[bins[keys[i] >> shift]]++;
+    sorted[place] = values[i], order[place] = i;
+  }
+
+  in_parallel(cursors.size(), 4 * capacity, [&](int64_t first, int64_t last) {
+    std::vector<T> dealt;
+    std::vector<int32_t> indices;
+    for (int64_t bucket = first; bucket < last; ++bucket) {
+      const int64_t begin = starts[bucket], end = starts[bucket + 1];
+      if (std::is_sorted(sorted + begin, sorted + end)) continue;
+      dealt.assign(sorted + begin, sorted + end);
+      indices.assign(order + begin, order + end);
+      if (end - begin <= kShortRow) {
+        sort_short(dealt.data(), end - begin, sorted + begin, order + begin);
+      } else {
+        sort_by_radix(dealt.data(), end - begin, sorted + begin, order + begin);
+      }
+      for (int64_t i = begin; i < end; ++i) order[i] = indices[order[i]];
+    }
+  });
+}
+
+template <class T>
+void sort_row(const T* values, int64_t length, T* sorted, int32_t* order) {
+  length <= kShortRow ? sort_short(values, length, sorted, order)
+                      : sort_long(values, length, sorted, order);
+}
 
 }  // namespace gradmark::sorting

@@ -50,10 +50,12 @@ std::tuple<Tensor, Tensor> pool(const Tensor& given, Shape geometry, bool is_max
     const T* x = read<T>(input);
     T* best = write<T>(values);
     Index* won = write<Index>(winners);
+    const int64_t elements = input.numel();
     const auto kernel = is_max ? pool_lines<true, T, Index> : pool_lines<false, T, Index>;
-    in_parallel(
-        values.numel() / shape.back(), taps * shape.back(),
-        [&](int64_t begin, int64_t end) { kernel(axes, x, item_size, begin, end, best, won); });
+    in_parallel(values.numel() / shape.back(), taps * shape.back(),
+                [&](int64_t begin, int64_t end) {
+                  kernel(axes, x, elements, item_size, begin, end, best, won);
+                });
   });
   return {values, winners};
 }

@@ -1,8 +1,9 @@
 """`gradmark bisect`."""
 
+from dataclasses import replace
 from typing import Annotated
 
-from typer import Argument
+from typer import Argument, Option
 
 from gradmark.cli import options
 from gradmark.cli.context import open_project
@@ -21,6 +22,9 @@ def bisect(
     device: options.Devices = None,
     threads: options.Threads = None,
     param: options.Params = None,
+    probes: Annotated[
+        bool, Option("--probes", help="Run the gradient probes at each commit.")
+    ] = False,
     build: options.Build = None,
     threshold: options.Threshold = None,
     budget: options.CompareBudget = None,
@@ -37,7 +41,9 @@ def bisect(
     from gradmark.presentation import console, units
     from gradmark.vocabulary.comparisons import STATUS, Verdict
     from gradmark.workflows import bisect as workflow
+    from gradmark.workflows.check import review_plan
     from gradmark.workflows.compare import both_sides, compare_sides
+    from gradmark.workflows.plan import Plan
     from gradmark.workflows.sides import Sides, cases_on_either, label_of
 
     project, settings = open_project(
@@ -48,8 +54,13 @@ def bisect(
     sides = Sides(project, settings, Repository.of(project))
     good, bad = sides.repository.resolve(good), sides.repository.resolve(bad)
     workflow.require_ancestor(sides, good, bad)
+
+    def prepare(plan: Plan) -> Plan:
+        return replace(plan, reviews=review_plan(plan, console.progress_bar)) if probes else plan
+
     with both_sides(sides, good, bad) as (base, head):
         cases = cases_on_either((base, head), suites, selection)
+        base, head = (prepare(plan.with_cases(cases)) for plan in (base, head))
         contrast = compare_sides(base, head, cases, (good, bad), console.progress_bar)
         regressed = [row for row in contrast.comparisons if row.verdict is Verdict.REGRESSED]
         if not regressed:
@@ -65,7 +76,7 @@ def bisect(
             base.with_cases([worst.case]),
             good,
             bad,
-            workflow.Symptom(worst, status),
+            workflow.Symptom(worst, status, prepare),
             lambda commit, mark, why: console.say(f"{label_of(commit)} {mark}: {why}", stderr=True),
         )
     subjects = {commit: sides.repository.subject(commit) for commit in suspects}

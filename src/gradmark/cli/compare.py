@@ -8,6 +8,7 @@ from gradmark.cli import options
 from gradmark.cli.context import open_project
 from gradmark.cli.exit_codes import exit_code
 from gradmark.cli.output import print_json
+from gradmark.vocabulary.errors import GradmarkError
 
 if TYPE_CHECKING:
     from gradmark.vocabulary.comparisons import Contrast
@@ -70,6 +71,8 @@ def compare(
         cases = cases_on_either(plans, suites, selection)
         labels = label_of(old), label_of(new)
         contrast = compare_sides(*plans, cases, labels, console.progress_bar)
+    if base_python and not any(row.interval for row in contrast.comparisons):
+        raise GradmarkError(f"no case ran on both Pythons; {contrast.comparisons[0].reason}")
     _conclude(contrast, report, json)
 
 

@@ -59,7 +59,7 @@ def nightly(
         raise
     paths = report or [str(settings.store / "report.html")]
     if json:
-        print_json(alert.to_json() for alert in night.alerts)
+        print_json(alert.to_json() for alert in night.notes.alerts)
     else:
         _show(night, paths)
     for notice in night.notes.notices:
@@ -69,7 +69,7 @@ def nightly(
     if summary := os.environ.get("GITHUB_STEP_SUMMARY"):
         reporting.append_summary(page, summary)
     if junit:
-        reporting.write_text(junit, junit_xml(night.run, night.alerts))
+        reporting.write_text(junit, junit_xml(night.run, night.notes.alerts))
     raise Exit(_exit_code(night))
 
 
@@ -81,18 +81,18 @@ def _show(night: "Night", reports: list[str]) -> None:
     for review in night.notes.reviews:
         if review.status not in (Status.OK, Status.SKIPPED):
             reviews.show_review(review, with_notes=False)
-    alerts.show_alerts(night.alerts)
+    alerts.show_alerts(night.notes.alerts)
     for alert in night.closed:
         say(("closed ", "green"), f"{alert.id}  {alert.case}")
     say(run_table.tally((each.status for each in night.run.measurements), "case"))
     if night.notes.comparisons:
         say(f"Against the baseline, {comparison_table.tally(night.notes.comparisons)}")
-    say(f"{units.count(len(night.alerts), 'open alert')}. Report: {', '.join(reports)}")
+    say(f"{units.count(len(night.notes.alerts), 'open alert')}. Report: {', '.join(reports)}")
 
 
 def _exit_code(night: "Night") -> ExitCode:
     """From the open alerts, so that what has been accepted no longer fails the night."""
-    statuses = [alert.status for alert in night.alerts]
+    statuses = [alert.status for alert in night.notes.alerts]
     if Status.WRONG in statuses:
         return ExitCode.WRONG
     if any(status.is_failure for status in statuses):

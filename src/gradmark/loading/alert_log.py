@@ -43,6 +43,9 @@ class AlertLog:
     def accept(self, alert: Alert, note: str) -> None:
         self._append("accept", {"id": alert.id, "status": alert.status, "note": note})
 
+    def forget_acceptance(self, case_id: str) -> None:
+        self._append("mended", {"id": case_id})
+
     def set_baseline(self, baseline: Baseline, case_ids: Iterable[str]) -> None:
         self._append("baseline", {**vars(baseline), "ids": sorted(case_ids)})
 
@@ -64,13 +67,13 @@ class AlertLog:
             self.open[alert.id] = self.raised[alert.key] = alert
         elif kind in ("close", "accept"):
             self.open.pop(event["id"], None)
-            self.accepted.pop(event["id"], None)
             if kind == "accept" and not Status(event["status"]).is_correct:
                 self.accepted[event["id"]] = Status(event["status"])
+        elif kind == "mended":
+            self.accepted.pop(event["id"], None)
         elif kind == "baseline":
-            baseline = Baseline(
-                *(event[name] for name in ("commit", "run_id", "history_from", "slack"))
-            )
+            slack = tuple((metric, float(ratio)) for metric, ratio in event["slack"])
+            baseline = Baseline(event["commit"], event["paired_from"], event["history_from"], slack)
             self.baselines |= dict.fromkeys(event["ids"], baseline)
         else:
             deliveries = {"sent": self._sent, "unsent": self._owed}[kind]

@@ -31,6 +31,13 @@ def git(folder: Path, *arguments: str, **variables: str) -> str:
     return os.fsdecode(done.stdout).removesuffix("\n")
 
 
+def _is_output(change: str, top: Path) -> bool:
+    """An untracked report, or a file that the shell has just made for this command's output."""
+    path = top / change[3:]
+    is_empty = path.suffix != ".py" and path.is_file() and not path.stat().st_size
+    return change.startswith("??") and (change.endswith(_OUTPUTS) or is_empty)
+
+
 def commit_and_dirty(root: Path, store: Path) -> tuple[str | None, bool | None]:
     """HEAD, and whether the project differs from it, stored runs, caches and reports aside."""
     ignored = [":(exclude,glob)**/__pycache__/**"]
@@ -39,6 +46,7 @@ def commit_and_dirty(root: Path, store: Path) -> tuple[str | None, bool | None]:
     try:
         commit = git(root, "rev-parse", "--verify", "HEAD")
         changes = git(root, "status", "--porcelain", "-z", "-uall", "--", ".", *ignored).split("\0")
-        return commit, any(x and not (x.startswith("??") and x.endswith(_OUTPUTS)) for x in changes)
+        top = Path(git(root, "rev-parse", "--show-toplevel"))
+        return commit, any(change and not _is_output(change, top) for change in changes)
     except GitError:
         return None, None

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from gradmark.loading.store import reading, write_whole, writing
-from gradmark.vocabulary.alerts import NightNotes
+from gradmark.vocabulary.alerts import Alert, NightNotes
 from gradmark.vocabulary.comparisons import Comparison
 from gradmark.vocabulary.findings import Finding, Review
 from gradmark.vocabulary.records import Status
@@ -18,6 +18,7 @@ def is_nightly(folder: Path) -> bool:
 
 def write_notes(folder: Path, notes: NightNotes) -> None:
     fields = {**vars(notes), "comparisons": [row.to_json() for row in notes.comparisons]}
+    fields["alerts"] = [alert.to_json() for alert in notes.alerts]
     with writing(folder):
         write_whole(folder / FILE, json.dumps(fields, default=vars).encode())
 
@@ -40,4 +41,10 @@ def read_notes(folder: Path) -> NightNotes:
             for each in fields["reviews"]
         )
         comparisons = map(Comparison.from_json, fields["comparisons"])
-        return NightNotes(tuple(comparisons), tuple(reviews), tuple(fields["notices"]))
+        return NightNotes(
+            tuple(comparisons),
+            tuple(reviews),
+            tuple(fields["notices"]),
+            tuple(map(Alert.from_json, fields["alerts"])),
+            dict(fields["nights_unpaired"]),
+        )

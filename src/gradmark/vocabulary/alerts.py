@@ -14,9 +14,9 @@ from gradmark.vocabulary.records import Status
 @dataclass(frozen=True)
 class Baseline:
     commit: str | None
-    run_id: str  # of the night that set it
+    paired_from: str  # the id of the run since which pairing has seen every change of code
     history_from: str  # the id of the first run whose level still counts
-    slack: float = 1.0  # a ratio that was accepted while it was not yet committed
+    slack: tuple[tuple[str, float], ...] = ()  # ratios, by metric, accepted before being committed
 
 
 @dataclass(frozen=True)
@@ -60,8 +60,13 @@ class Alert:
             if self.status.is_correct:
                 revisions = [self.good[:12], *([] if self.dirty else [self.bad[:12]])]
                 commands["reproduce"] = ["compare", *revisions, *suites, *filters]
-            if self.good != self.bad and self.status is not Status.SKIPPED:
+            if (
+                self.good != self.bad
+                and self.status is not Status.SKIPPED
+                and "check" not in self.metrics
+            ):
                 commands["bisect"] = ["bisect", self.good[:12], self.bad[:12], *suites, *filters]
+                commands["bisect"] += ["--probes"] * (self.status is Status.WRONG)
         commands["accept"] = ["alerts", "accept", self.id]
         return {name: shlex.join(["gradmark", *words]) for name, words in commands.items()}
 
@@ -93,3 +98,5 @@ class NightNotes:
     comparisons: tuple[Comparison, ...] = ()
     reviews: tuple[Review, ...] = ()
     notices: tuple[str, ...] = ()
+    alerts: tuple[Alert, ...] = ()  # those that were open for its cases when it ended
+    nights_unpaired: Mapping[str, int] = field(default_factory=dict)  # in a row, by case id

@@ -34,7 +34,9 @@ class Evidence:
     series: Series  # on this machine, tonight included
     paired: Sequence[Comparison] | None = None  # empty for the same code; None if not possible
     failed_check: Review | None = None
+    failure_while_paired: Measurement | None = None
     base_can_run: bool = False
+    baseline_is_lost: bool = False
     last_good: RunHeader | None = None  # the night before, if nothing was amiss or creeping then
 
 
@@ -43,7 +45,6 @@ class Alerting:
     log: AlertLog
     tonight: RunHeader
     judge: Judge  # for unpaired evidence
-    may_replace_baselines: bool = True  # a shallow clone may only be missing them for now
     history_rows: list[Comparison] = field(default_factory=list)
     unexplained: list[Case] = field(default_factory=list)
 
@@ -51,28 +52,33 @@ class Alerting:
         self._moves: dict[Baseline, list[str]] = defaultdict(list)
 
     def update(self, evidence: Mapping[Case, Evidence]) -> None:
-        for case, known in evidence.items():
-            if not known.measurement.third_party:
-                self._consider(case.id, known)
+        watched = {case: x for case, x in evidence.items() if not x.measurement.third_party}
+        for case, known in watched.items():
+            self._consider(case.id, known)
         for alert in list(self.log.open.values()):
-            if alert.case not in evidence and alert.suites == self.tonight.suites:
-                self.log.close(alert.id, "no longer in the suite")
+            is_ours = alert.case in evidence or {*alert.suites} <= {*self.tonight.suites}
+            if is_ours and alert.case not in watched:
+                self.log.close(alert.id, "no longer watched")
         for baseline, case_ids in self._moves.items():
             self.log.set_baseline(baseline, case_ids)
 
     def _consider(self, case_id: str, known: Evidence) -> None:
-        standing = self.log.open.get(case_id)
+        standing, status = self.log.open.get(case_id), known.measurement.status
         alert = self._about_status(known)
-        if alert and self.log.accepted.get(case_id) is alert.status:
-            return
-        if not alert and not known.measurement.status.is_correct:
-            return
-        alert = alert or self._about_pairing(case_id, known) or self._about_history(case_id, known)
+        is_accepted = alert is not None and self.log.accepted.get(case_id) is alert.status
+        if is_accepted:
+            alert = None
+        if status.is_correct:
+            alert = (
+                alert or self._about_pairing(case_id, known) or self._about_history(case_id, known)
+            )
         if alert:
             self._raise(alert, standing)
-        elif (standing and self._has_recovered(standing, known)) or case_id in self.log.accepted:
-            self.log.close(case_id, "fixed")
-        if known.measurement.status.is_correct:
+        elif standing and self._has_recovered(standing, known):
+            self.log.close(case_id, "fixed" if status.is_correct else f"now {status}")
+        if status.is_correct:
+            if not is_accepted and case_id in self.log.accepted:
+                self.log.forget_acceptance(case_id)
             self._move_baseline(case_id, known)
 
     def _raise(self, alert: Alert, standing: Alert | None) -> None:
@@ -108,6 +114,8 @@ class Alerting:
         status, reason, metrics = measurement.status, measurement.reason, (STATUS,)
         if status.is_correct and known.failed_check:
             status, reason, metrics = known.failed_check.status, known.failed_check.gist, ("check",)
+        elif status.is_correct and known.failure_while_paired:
+            status, reason = known.failure_while_paired.status, known.failure_while_paired.reason
         was_measured = known.base_can_run or (known.series.values["total_s"] > 0).any()
         if status.is_correct or (status is Status.SKIPPED and not was_measured):
             return None
@@ -132,7 +140,7 @@ class Alerting:
 
         def escapes_pairing(night: int) -> bool:
             is_covered = (
-                known.paired is not None and baseline.run_id <= series.runs[night - 1].run_id
+                known.paired is not None and baseline.paired_from <= series.runs[night - 1].run_id
             )
             return not is_covered or bool(_changes_around(series, night))
 
@@ -153,18 +161,28 @@ class Alerting:
         return replace(alert, is_paired=False, bad=commits[1], environment_changes=changes)
 
     def _has_recovered(self, alert: Alert, known: Evidence) -> bool:
+        is_here = alert.machine == self.tonight.machine
+        if not known.measurement.status.is_correct:
+            return is_here
+        if not is_here and (alert.bad, alert.dirty) == (self.tonight.commit, self.tonight.dirty):
+            return False  # the same code is fine on another machine, which mends nothing
         if not alert.status.is_correct or alert.worst.interval is None:
             return True
         if alert.is_paired and known.paired is not None:
+            peak = alert.worst.interval.ratio
             return all(
-                row.verdict is not Verdict.INCONCLUSIVE
-                or (row.interval is not None and row.interval.high < alert.worst.interval.ratio)
+                row.interval.ratio
+                <= min(peak**0.5, 1 + self.judge.thresholds(row.case, row.metric))
+                and row.interval.high < peak
                 for row in known.paired
-                if row.metric == alert.worst.metric
+                if row.metric in alert.metrics
+                and row.verdict is Verdict.INCONCLUSIVE
+                and row.interval
+                if row.metric == alert.worst.metric or row.interval.low > 1
             )
         now = float(known.series.values[alert.worst.metric][-1])
         halfway = math.sqrt((alert.worst.old or 0) * (alert.worst.new or 0))
-        return alert.machine == self.tonight.machine and now <= max(halfway, alert.worst.old or 0)
+        return is_here and now <= max(halfway, alert.worst.old or 0)
 
     def _move_baseline(self, case_id: str, known: Evidence) -> None:
         run, old = self.tonight, self.log.baselines.get(case_id)
@@ -174,7 +192,6 @@ class Alerting:
         if case_id in self.log.open or run.dirty or not run.commit or run.commit == old.commit:
             return
         rows = known.paired or ()
-        is_lost = known.paired is None and self.may_replace_baselines
         has_gained = any(
             row.verdict is Verdict.IMPROVED and row.metric in ("total_s", *SIZES) for row in rows
         ) and all(
@@ -182,8 +199,10 @@ class Alerting:
             for row in rows
             if row.metric in TIMES and row.interval
         )
-        if is_lost or has_gained or old.slack != 1:
+        if known.baseline_is_lost or not old.commit:
             self._moves[Baseline(run.commit, run.run_id, old.history_from)].append(case_id)
+        elif has_gained or (old.slack and rows):
+            self._moves[replace(old, commit=run.commit, slack=())].append(case_id)
 
 
 def _both_timed(first: Alert, second: Alert) -> bool:

@@ -6,16 +6,16 @@ from pathlib import Path
 
 from gradmark.loading.alert_log import AlertLog
 from gradmark.loading.git import GitError
-from gradmark.loading.night_notes import is_nightly, read_notes
+from gradmark.loading.night_notes import read_notes
 from gradmark.loading.revisions import RevisionBuildError
 from gradmark.loading.store import stored_runs
 from gradmark.vocabulary.alerts import Alert, Baseline
 from gradmark.vocabulary.case import Case
 from gradmark.vocabulary.comparisons import Comparison, Verdict
 from gradmark.vocabulary.errors import GradmarkError
-from gradmark.vocabulary.records import Run
+from gradmark.vocabulary.records import Measurement, Run
 from gradmark.workflows.compare import ProgressBar
-from gradmark.workflows.pairing import judge_for, pair
+from gradmark.workflows.pairing import Pairing, judge_for, pair
 from gradmark.workflows.plan import Plan
 from gradmark.workflows.sides import Sides, label_of
 
@@ -24,7 +24,24 @@ from gradmark.workflows.sides import Sides, label_of
 class Pairings:
     rows: dict[Case, list[Comparison]] = field(default_factory=dict)  # empty for the same code
     base_can_run: set[Case] = field(default_factory=set)
+    failures: dict[Case, Measurement] = field(default_factory=dict)  # of tonight's side
+    unpaired: set[Case] = field(default_factory=set)  # their baselines failed, perhaps for now
+    lost: set[Case] = field(default_factory=set)  # their baselines are gone for good
     notices: list[str] = field(default_factory=list)
+
+    def add(self, pairing: Pairing, baseline: str) -> None:
+        case, old = pairing.new.case, pairing.old
+        if not pairing.new.status.is_correct:
+            self.failures[case] = pairing.new
+        elif old.status.is_correct:
+            self.rows[case] = pairing.comparisons
+        else:
+            (self.unpaired if old.status.is_failure else self.lost).add(case)
+            self.cannot_measure(str(case), baseline, f"{old.status}: {old.reason}")
+
+    def cannot_measure(self, what: str, baseline: str, why: str) -> None:
+        cause = why.partition("\n")[0]
+        self.notices.append(f"History alone judged {what}; the baseline {baseline} fails: {cause}")
 
 
 def pair_with_baselines(
@@ -40,7 +57,8 @@ def pair_with_baselines(
     plain = judge_for(head, len(timed))
 
     def threshold(case: Case, metric: str) -> float:
-        return (1 + plain.thresholds(case, metric)) * log.baselines[case.id].slack - 1
+        slack = dict(log.baselines[case.id].slack).get(metric, 1)
+        return (1 + plain.thresholds(case, metric)) * slack - 1
 
     for commit, cases in by_commit.items():
         if commit == run.header.commit and not run.header.dirty:
@@ -55,14 +73,13 @@ def pair_with_baselines(
                         progress(case, done)
                         if case in timed:
                             pairing = pair(base, head, case, replace(plain, thresholds=threshold))
-                            if pairing.old.status.is_correct:
-                                pairings.rows[case] = pairing.comparisons
+                            pairings.add(pairing, label_of(commit))
         except (GitError, RevisionBuildError) as error:
-            cause = str(error).partition("\n")[0]
-            pairings.notices.append(
-                f"{len(cases)} case(s) were judged by history alone, as their baseline "
-                f"{label_of(commit)} cannot be measured: {cause}"
-            )
+            if isinstance(error, RevisionBuildError):
+                pairings.unpaired.update(cases)
+            elif not sides.repository.is_shallow:
+                pairings.lost.update(cases)
+            pairings.cannot_measure(f"{len(cases)} case(s)", label_of(commit), str(error))
     return pairings
 
 
@@ -79,25 +96,23 @@ def accept(
     alert: Alert, note: str, log: AlertLog, store: Path, warn: Callable[[str], None]
 ) -> None:
     """The level of the case's latest night becomes its baseline."""
-    nights = [
-        run
-        for run in stored_runs(store, warn)
-        if is_nightly(run.folder) and run.header.suites == alert.suites
-    ]
     log.accept(alert, note)
     if not alert.status.is_correct:
         return
-    header = nights[-1].header if nights else None
-    run_id = header.run_id if header else alert.opened
-    commit, dirty = (header.commit, header.dirty) if header else (alert.bad, alert.dirty)
-    baseline = Baseline(commit, run_id, run_id)
-    if dirty and alert.is_paired and alert.id in log.baselines:
+    commit, dirty, run_id, rows = alert.bad, alert.dirty, alert.opened, [alert.worst]
+    for run in reversed(stored_runs(store, warn)):
+        notes = read_notes(run.folder)
+        if any(each.key == alert.key for each in notes.alerts):
+            commit, dirty, run_id = run.header.commit, bool(run.header.dirty), run.header.run_id
+            rows += [row for row in notes.comparisons if row.case == alert.case]
+            break
+    baseline, old = Baseline(commit, run_id, run_id), log.baselines.get(alert.id)
+    if dirty and alert.is_paired and old:
         # No commit holds the new level yet, so the old one stays, with room for the change.
-        rows = [alert.worst, *(read_notes(nights[-1].folder).comparisons if nights else ())]
-        slack = max(
-            row.interval.high
+        slack = dict(old.slack) | {
+            row.metric: row.interval.ratio
             for row in rows
-            if row.case == alert.case and row.verdict is Verdict.REGRESSED and row.interval
-        )
-        baseline = replace(baseline, commit=log.baselines[alert.id].commit, slack=slack)
+            if row.interval and row.interval.ratio > 1 and row.verdict is not Verdict.UNCHANGED
+        }
+        baseline = replace(baseline, commit=old.commit, slack=tuple(slack.items()))
     log.set_baseline(baseline, [alert.id])

@@ -23,6 +23,7 @@ class Symptom:
 
     comparison: Comparison
     status: Status
+    prepare: Callable[[Plan], Plan]  # whatever else it takes to see it
 
 
 def require_ancestor(sides: Sides, good: str, bad: str) -> None:
@@ -71,7 +72,9 @@ def _try(sides: Sides, base: Plan, commit: str, symptom: Symptom) -> tuple[Mark,
     )
     try:
         with sides.open(commit, base.interpreters) as plan:
-            pairing = pair(base, plan.with_cases([target.case]), target.case, judge)
+            pairing = pair(
+                base, symptom.prepare(plan.with_cases([target.case])), target.case, judge
+            )
     except RevisionBuildError as error:
         return "skipped", str(error).partition("\n")[0]
     status = pairing.new.status

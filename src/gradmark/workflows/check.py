@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
-from gradmark.execution.examiner import examine
+from gradmark.execution.examiner import examine, probe_names
 from gradmark.execution.interpreters import Interpreters
 from gradmark.execution.protocol import Assignment
 from gradmark.loading.machine import usable_cpus
@@ -18,6 +18,8 @@ from gradmark.vocabulary.catalogue import Catalogue, ImplementationEntry, OpEntr
 from gradmark.vocabulary.dtypes import DTYPES
 from gradmark.vocabulary.findings import Finding, Review, worst
 from gradmark.vocabulary.records import Status
+from gradmark.workflows.compare import ProgressBar
+from gradmark.workflows.plan import Plan
 
 MAX_VARIANTS = 8
 
@@ -116,3 +118,16 @@ class Checker:
             words += ["--seed", str(self.settings.seed)]
             lines.append(f"Reproduce: {shlex.join(map(self.project.relative, words))}")
         return replace(finding, message=self.project.without_private_paths("\n".join(lines)))
+
+
+def review_plan(plan: Plan, bar: ProgressBar) -> tuple[Review, ...]:
+    """The default probes, on every implementation that the plan can run."""
+    _, probes = probe_names(plan.interpreters)
+    checker = Checker(plan.project, plan.settings, plan.interpreters, probes, plan.device_obstacles)
+    targets = targets_of(plan.catalogue, [case for case in plan.cases if not plan.foregone(case)])
+    reviews = []
+    with bar(len(targets)) as progress:
+        for review in checker.review_all(targets):
+            reviews.append(review)
+            progress(f"checking {review.op}/{review.implementation}", len(reviews))
+    return tuple(reviews)

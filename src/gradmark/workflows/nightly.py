@@ -9,7 +9,6 @@ from filelock import FileLock, Timeout
 
 from gradmark.analysis.comparing import Judge
 from gradmark.analysis.verdict import GUARD, level_for_one_look
-from gradmark.execution.examiner import probe_names
 from gradmark.execution.interpreters import Interpreters
 from gradmark.loading.alert_log import AlertLog
 from gradmark.loading.git import commit_and_dirty
@@ -29,12 +28,13 @@ from gradmark.vocabulary.findings import Review
 from gradmark.vocabulary.records import Run, Status
 from gradmark.workflows.alerting import Alerting, Evidence
 from gradmark.workflows.baselines import Pairings, pair_with_baselines
-from gradmark.workflows.check import Checker, targets_of
+from gradmark.workflows.check import review_plan
 from gradmark.workflows.compare import ProgressBar
 from gradmark.workflows.plan import Plan, prepare
 from gradmark.workflows.run import new_header, run
 from gradmark.workflows.sides import Sides
 
+NIGHTS_TO_LOSE_A_BASELINE = 3  # that keeps failing to build or run
 Warn = Callable[[str], None]
 
 
@@ -42,7 +42,6 @@ Warn = Callable[[str], None]
 class Night:
     run: Run
     notes: NightNotes
-    alerts: tuple[Alert, ...]  # those that are open for tonight's cases
     closed: tuple[Alert, ...]
 
 
@@ -75,16 +74,18 @@ def nightly(
     sides = Sides(project, settings, Repository.of(project)) if commit else None
     names = tuple(suite.name for suite in suites)
     earlier = stored_runs(settings.store, warn)
-    nights = [each for each in earlier if is_nightly(each.folder) and each.header.suites == names]
+    nights = [
+        each for each in earlier if is_nightly(each.folder) and {*each.header.suites} <= {*names}
+    ]
     last_run, last_notes = _last_night(nights)
     with Interpreters(settings.interpreters) as interpreters, ExitStack() as stack:
         if sides:
-            head = stack.enter_context(sides.open(None if dirty else commit, interpreters))
+            head = stack.enter_context(sides.open(None, interpreters))
         else:
             head = prepare(project, settings, interpreters)
         head = head.with_suites(suites, Selection())
         head = replace(head, cases=_with_vanished(head, last_run, log))
-        reviews = _check(head, bar)
+        reviews = review_plan(head, bar)
         with bar(len(head.cases)) as progress:
             measured = run(
                 replace(head, reviews=reviews), new_header(head, commit, dirty), progress
@@ -95,26 +96,30 @@ def nightly(
     runs = [each for each in earlier if is_nightly(each.folder) or not each.header.dirty]
     runs.append(StoredRun(settings.store / measured.header.run_id, measured.header))
     runs = [each for each in runs if each.header.machine == measured.header.machine]
+    streaks = {x.id: last_notes.nights_unpaired.get(x.id, 0) + 1 for x in pairings.unpaired}
+    pairings.lost |= {x for x in pairings.unpaired if streaks[x.id] >= NIGHTS_TO_LOSE_A_BASELINE}
     evidence = _evidence(measured, runs, pairings, reviews, warn)
     for case in _fine_cases(last_run, last_notes, settings) & evidence.keys():
         evidence[case] = replace(evidence[case], last_good=last_run and last_run.header)  # type: ignore[arg-type]
 
     before = dict(log.open)
     judge = Judge(settings.threshold_for, level_for_one_look(len(evidence)), settings.drift)
-    alerting = Alerting(log, measured.header, judge, not (sides and sides.repository.is_shallow))
+    alerting = Alerting(log, measured.header, judge)
     alerting.update(evidence)
     if alerting.unexplained:
         pairings.notices.append(
             f"{len(alerting.unexplained)} case(s) have slowed over time, and so have their "
             "baselines: the machine may have changed. See `gradmark history` and `gradmark doctor`."
         )
+    if dirty:
+        pairings.notices.append("The tree has uncommitted changes, so no baseline can move to it.")
     rows = (*(row for rows in pairings.rows.values() for row in rows), *alerting.history_rows)
-    notes = NightNotes(rows, reviews, tuple(pairings.notices))
+    alerts = tuple(alert for alert in log.open.values() if alert.case in evidence)
+    notes = NightNotes(rows, reviews, tuple(pairings.notices), alerts, streaks)
     write_notes(runs[-1].folder, notes)
     return Night(
         measured,
         notes,
-        tuple(alert for alert in log.open.values() if alert.case in evidence),
         tuple(alert for alert in before.values() if alert.id not in log.open),
     )
 
@@ -131,7 +136,9 @@ def _with_vanished(plan: Plan, last: Run | None, log: AlertLog) -> tuple[Case, .
     points = {case.point for case in plan.cases}
     vanished = [
         case
-        for case in (each.case for each in (last.measurements if last else ()))
+        for case in (
+            each.case for each in (last.measurements if last else ()) if not each.third_party
+        )
         if case.point in points
         and case.implementation != UNKNOWN_IMPLEMENTATIONS
         and case.implementation
@@ -143,18 +150,6 @@ def _with_vanished(plan: Plan, last: Run | None, log: AlertLog) -> tuple[Case, .
         x for x in plan.cases if x.implementation != UNKNOWN_IMPLEMENTATIONS or x.point not in named
     )
     return tuple(dict.fromkeys([*kept, *vanished]))
-
-
-def _check(plan: Plan, bar: ProgressBar) -> tuple[Review, ...]:
-    _, probes = probe_names(plan.interpreters)
-    checker = Checker(plan.project, plan.settings, plan.interpreters, probes, plan.device_obstacles)
-    targets = targets_of(plan.catalogue, [case for case in plan.cases if not plan.foregone(case)])
-    reviews = []
-    with bar(len(targets)) as progress:
-        for review in checker.review_all(targets):
-            reviews.append(review)
-            progress(f"checking {review.op}/{review.implementation}", len(reviews))
-    return tuple(reviews)
 
 
 def _evidence(
@@ -173,7 +168,9 @@ def _evidence(
             pairings.rows.get(case),
             # An implementation's first case carries the alert for a crash under the probes.
             failed.pop((case.op, case.implementation), None) if measurement.processes else None,
+            pairings.failures.get(case),
             case in pairings.base_can_run,
+            case in pairings.lost,
         )
         for measurement in measured.measurements
     }

@@ -27,9 +27,11 @@ def report_on_store(settings: Settings, root: Path, run_name: str, warn: Warn) -
     """One run, with the history that led to it."""
     runs = stored_runs(settings.store, warn)
     chosen = find_run(runs, run_name, root)
-    runs = runs[: runs.index(chosen) + 1]
+    is_latest, runs = chosen is runs[-1], runs[: runs.index(chosen) + 1]
     header, measurements = chosen.header, chosen.read().measurements
     log = AlertLog(settings.store, warn)
+    notes, cases = read_notes(chosen.folder), {each.case for each in measurements}
+    alerts = [x for x in log.open.values() if x.case in cases] if is_latest else notes.alerts
     before = [run.header for run in runs[:-1] if run.header.machine == header.machine][-1:]
     commit = (
         f"commit {header.commit[:10]}{' with changes' * bool(header.dirty)}"
@@ -41,8 +43,8 @@ def report_on_store(settings: Settings, root: Path, run_name: str, warn: Warn) -
         " · ".join(filter(None, [f"{header.started:%Y-%m-%d %H:%M} UTC", commit, header.machine])),
         shlex.join(["gradmark", "run", *header.suites]),
         measurements,
-        read_notes(chosen.folder),
-        [alert for alert in log.open.values() if alert.opened <= header.run_id],
+        notes,
+        alerts,
         frozenset(log.accepted),
         {"run": header.run_id, **header.environment},
         environment_changes(before[0].environment, header.environment) if before else {},

@@ -11,6 +11,7 @@ from gradmark.vocabulary.comparisons import STATUS, Verdict, by_case
 from gradmark.vocabulary.records import Status, Winner
 from gradmark.vocabulary.report import Report
 
+ALL_WELL = "Nothing needs attention"
 _LABELS = (
     "wrong",
     "crashed",
@@ -64,7 +65,7 @@ def headline(report: Report, found: list[Concern]) -> str:
         return f"{units.count(len(found), 'case')} {verb} attention: {parts}"
     if not any(each.status.is_correct for each in report.measurements):
         return "Nothing was measured"
-    return "Nothing needs attention"
+    return ALL_WELL
 
 
 def champions(report: Report) -> list[Winner]:

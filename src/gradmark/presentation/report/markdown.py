@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from gradmark.presentation import units
 from gradmark.presentation.comparison_table import change_lines, tally, verdict_text, worth_showing
-from gradmark.presentation.report.digest import champions, concerns, headline, lead_of
+from gradmark.presentation.report.digest import ALL_WELL, champions, concerns, headline, lead_of
 from gradmark.presentation.run_table import tally as tally_statuses
 from gradmark.vocabulary.comparisons import by_case
 from gradmark.vocabulary.report import Report
@@ -17,7 +17,8 @@ _RESERVE = 400  # for a table's frame, and its note of what was left out
 
 def to_markdown(report: Report) -> str:
     found = concerns(report)
-    lines = [f"## {'❌' if found else '✅'} {headline(report, found)}", ""]
+    heading = headline(report, found)
+    lines = [f"## {'✅' if heading == ALL_WELL else '❌'} {heading}", ""]
     lines += [f"**{_text(report.title)}** · {_text(report.subtitle)}", ""]
     lines += [tally_statuses((each.status for each in report.measurements), "case") + "."]
     if report.notes.comparisons:

@@ -60,6 +60,7 @@ def to_html(report: Report) -> str:
         report=report,
         concerns=found,
         headline=digest.headline(report, found),
+        is_fine=digest.headline(report, found) == digest.ALL_WELL,
         champions=digest.champions(report),
         tally=run_table.tally((each.status for each in report.measurements), "case"),
         changed=[row for row in compared if row.verdict is not Verdict.UNCHANGED],

@@ -1,0 +1,113 @@
+"""Prints the tables of docs/performance.md.
+
+Usage: .venv/bin/python scripts/performance.py [RESULTS]
+
+The first part sums up the latest run of `peers` in the store. The second times what computes
+something else, and so cannot be a case: torch's hard sort, the memory floor, and awkward inputs.
+"""
+
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+import gradmark
+from gradmark.execution.system import pin_allocator, pin_cpus
+from gradmark.ops import piecewise, sorting, surrogate
+
+Work = Callable[[], object]
+SHAPES = ((1024, 32), (128, 100), (128, 1000), (128, 5000), (1, 10**6))
+
+
+def sum_up_peers(results: str) -> None:
+    frame = gradmark.load(results)
+    frame = frame[
+        (frame.run_id == frame.run_id.iloc[-1]) & (frame.implementation != frame.baseline)
+    ]
+    for row in frame.dropna(subset="speedup").itertuples():
+        print(
+            f"{row.op} {row.shape} {row.threads}t {row.params} {row.implementation}: "
+            f"{row.speedup:.2f} ({row.speedup_low:.2f}-{row.speedup_high:.2f}) over {row.baseline}"
+        )
+    l2 = frame[(frame.baseline == "torchsort") & ~frame.params.str.contains("kl")]
+    summary = l2.groupby(["implementation", "threads"]).speedup
+    print(summary.agg([statistics.geometric_mean, "min", "max"]).round(2))
+
+
+def ratio(first: Work, second: Work) -> float:
+    """The first's time over the second's: the median over turns, once the heap has settled."""
+
+    def timed(work: Work) -> float:
+        start = time.perf_counter()
+        work()
+        return time.perf_counter() - start
+
+    return statistics.median([timed(first) / timed(second) for _ in range(21)][10:])
+
+
+def both_ways(function: Callable[..., Tensor], *inputs: Tensor) -> Work:
+    variables = [each.detach().requires_grad_() for each in inputs]
+    cotangent = torch.randn_like(function(*variables))
+    return lambda: torch.autograd.grad(function(*variables), variables, cotangent)
+
+
+def against_the_hard_sort() -> None:
+    for shape in SHAPES:
+        x, length = torch.randn(shape), shape[1]
+        hard = both_ways(lambda x: x.sort().values, x)
+        soft = both_ways(partial(sorting.soft_sort, regularization_strength=length / 5), x)
+        print(f"soft_sort {shape}: {ratio(hard, soft):.1f} times as fast as torch.sort")
+
+
+def on_awkward_inputs() -> None:
+    for shape in SHAPES[2::2]:
+        x = torch.randn(shape)
+        awkward = {
+            "sorted": x.sort().values,
+            "reversed": x.sort(descending=True).values,
+            "constant": torch.ones(shape),
+            "few values": x.round(),
+            "heavy tails": x / torch.randn(shape),
+        }
+        for strength in (1, 3 / shape[1]):
+            rank = partial(sorting.soft_rank, regularization_strength=strength)
+            costs = {
+                name: ratio(both_ways(rank, y), both_ways(rank, x)) for name, y in awkward.items()
+            }
+            print(
+                f"soft_rank {shape} at {strength:g}:", *(f"{k} {v:.2f}" for k, v in costs.items())
+            )
+
+
+def against_the_floor() -> None:
+    """The floor copies each input, and multiplies each by a cotangent."""
+    a, b, g = torch.rand(3, 4096, 4096)
+    works = {
+        "piecewise_linear": (lambda x: piecewise.piecewise_linear(x, 0.5, 2.0), a - 0.5),
+        "max_split": (surrogate.max_split, a, b),
+        "max_proportional": (surrogate.max_proportional, a, b),
+        "gauss_max": (surrogate.gauss_max, a, b),
+        "amax_proportional": (partial(surrogate.amax_proportional, dim=-1), a),
+        "normalize_gradient": (partial(surrogate.normalize_gradient, dims=-1), a),
+    }
+    for name, (function, *inputs) in works.items():
+
+        def floor(inputs: list[Tensor] = inputs) -> object:
+            return [(each.clone(), each * g) for each in inputs]
+
+        print(f"{name}: {ratio(both_ways(function, *inputs), floor):.2f} times the floor")
+
+
+if __name__ == "__main__":
+    if sys.argv[1:]:
+        sum_up_peers(sys.argv[1])
+    torch.set_num_threads(1)
+    pin_cpus(1)
+    pin_allocator()
+    against_the_hard_sort()
+    on_awkward_inputs()
+    against_the_floor()

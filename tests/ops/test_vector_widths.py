@@ -1,0 +1,26 @@
+"""The kernels' tests again, with the vectors of other machines: Arm's 16 bytes and AVX-512's 64."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from support.projects import CHECKOUT
+
+CHOSEN = "(cpp and not cpp_ and (stable_sort or textbook or pooling or tiles)) or keeps_its_tail"
+
+
+@pytest.mark.parametrize("width", [16, 64])
+def test_other_widths_give_the_same_answers(width):
+    files = [
+        f"tests/ops/test_{name}.py" for name in ("sorting", "window", "piecewise", "surrogate")
+    ]
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", CHOSEN, *files],
+        cwd=CHECKOUT,
+        env=os.environ | {"GRADMARK_CXXFLAGS": f"-DGRADMARK_VECTOR_BYTES={width} -Wno-psabi"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout
