@@ -46,6 +46,11 @@ def widened(tensor: Tensor) -> Tensor:
 
 def promoted(**operands: Tensor | float) -> tuple[torch.dtype, list[Tensor]]:
     """The result's dtype by torch's rules, and the operands widened to match, on one device."""
+    first, *others = given = list(operands.values())
+    if isinstance(first, Tensor) and first.dtype in FLOATING[:2] and first.is_cpu:
+        dtype = first.dtype
+        if all([isinstance(x, Tensor) and x.dtype == dtype and x.is_cpu for x in others]):
+            return dtype, given  # type: ignore[return-value]
     tensors = []
     for name, operand in operands.items():
         if not isinstance(operand, int | float):

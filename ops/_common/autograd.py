@@ -10,6 +10,8 @@ from torch._functorch.utils import unwrap_dead_wrappers
 
 
 class Function(torch.autograd.Function):
+    """Subclasses define `forward`, `setup_context` and `backward`, and are called by `apply`."""
+
     generate_vmap_rule = True
 
 
@@ -19,10 +21,24 @@ def is_transformed() -> bool:
 
 
 def apply(function: type[Function], *arguments: Any) -> Any:
-    """`function.apply`, less the 40 µs that it spends binding default arguments."""
+    """`function.apply`, less the 50 µs that it spends on what only transforms need."""
     if is_transformed():
         return function.apply(*arguments)  # type: ignore[no-untyped-call]
-    return super(torch.autograd.Function, function).apply(*unwrap_dead_wrappers(arguments))  # type: ignore[misc]
+    return _direct(function)(*unwrap_dead_wrappers(arguments))
+
+
+@functools.cache
+def _direct(function: type[Function]) -> Callable[..., Any]:
+    """The same Function with no separate `setup_context`, called straight through C++."""
+
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        output = function.forward(*arguments)
+        function.setup_context(ctx, arguments, output)
+        return output
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(function.backward)}
+    twin = type(function.__name__, (torch.autograd.Function,), methods)
+    return super(torch.autograd.Function, twin).apply  # type: ignore[misc, no-any-return]
 
 
 def leave_absent_gradients(ctx: Any) -> None:

@@ -43,7 +43,7 @@ def piecewise_linear(
     dtype, operands = promoted(x=x, alpha_neg=alpha_neg, alpha_pos=alpha_pos)
     x, negative, positive = operands
     shape = broadcast_shape(x.shape, negative.shape, positive.shape)
-    name = _choose(implementation, x.device.type == "cpu")
+    name = _choose(implementation, x.is_cpu)
     if x.shape != shape:
         x = x.expand(shape)
     if name in ("cpp", "numba"):

@@ -109,7 +109,7 @@ def project(
     rows = rows if values.ndim else rows.unsqueeze(0)
     if rows.shape[-1] > MAX_LENGTH:
         raise ValueError(f"a row may hold {MAX_LENGTH:,} values, not {rows.shape[-1]:,}")
-    name = choose(implementation, values.device.type == "cpu")
+    name = choose(implementation, values.is_cpu)
     result, _ = apply(
         Projection, widened(rows), strength, rank, entropic, bool(descending), sort, name
     )

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._common.kernels import empty_like, supplies
-from .._common.numba_rows import Array, array, jit, over_rows
+from .._common.numba_rows import Array, array, jit, jit_reordering_sums, over_rows
 from .eager import inverse_of
 
 SORT_BATCH = 2**14  # elements sorted by one NumPy call: enough to amortise it, and still in cache
@@ -52,8 +52,9 @@ def backward(
     if gradient.numel():
         tensors = (cotangent, plan, cotangent if weights is None else weights, gradient)
         arrays = [array(tensor, -1, plan.shape[-1]) for tensor in tensors]
-        options = (-1.0 if descending else 1.0, inverse_of(strength), rank, weights is not None)
-        over_rows(_pull_back, len(arrays[0]), 2 * plan.numel(), *arrays, *options)
+        options = (-1.0 if descending else 1.0, inverse_of(strength), rank)
+        kernel = _pull_back_quadratic if weights is None else _pull_back_entropic
+        over_rows(kernel, len(arrays[0]), 2 * plan.numel(), *arrays, *options)
     return gradient
 
 
@@ -176,7 +177,53 @@ def _index_of(entry: int) -> np.uint32:
 
 
 @jit
-def _pull_back(
+def _pull_back_quadratic(
+    first_row: int,
+    last_row: int,
+    cotangents: Array,
+    plans: Array,
+    unused: Array,
+    gradients: Array,
+    sign: float,
+    inverse: float,
+    rank: bool,
+) -> None:
+    """Blocks are followed by a counter, because a loop for each would mispredict its every end."""
+    length, scale = plans.shape[1], sign * inverse
+    totals, ends = np.empty(length + 1), np.zeros(length + 1)
+    for row in range(first_row, last_row):
+        cotangent, plan, gradient = cotangents[row], plans[row], gradients[row]
+        blocks = 0
+        for position in range(length):
+            blocks += plan[position] < 0
+        if blocks == 1:  # order does not matter
+            mean = _sum(cotangent) / length
+            for index in range(length):
+                gradient[index] = (cotangent[index] - mean) * scale if rank else mean
+            continue
+        totals[: blocks + 1], block = 0, np.uint32(0)
+        for position in range(length):
+            block = np.uint32(block + (plan[position] < 0))
+            totals[block] += cotangent[_index_of(plan[position]) if rank else np.uint32(position)]
+            ends[block] = position + 1
+        for each in range(blocks):
+            totals[each + 1] /= ends[each + 1] - ends[each]
+        block = np.uint32(0)
+        for position in range(length):
+            block, at = np.uint32(block + (plan[position] < 0)), _index_of(plan[position])
+            gradient[at] = (cotangent[at] - totals[block]) * scale if rank else totals[block]
+
+
+@jit_reordering_sums
+def _sum(values: Array) -> float:
+    total = 0.0
+    for index in range(len(values)):
+        total += values[index]
+    return total
+
+
+@jit
+def _pull_back_entropic(
     first_row: int,
     last_row: int,
     cotangents: Array,
@@ -186,7 +233,6 @@ def _pull_back(
     sign: float,
     inverse: float,
     rank: bool,
-    entropic: bool,
 ) -> None:
     length = plans.shape[1]
     weights = np.ones(length)
@@ -196,13 +242,12 @@ def _pull_back(
             begin, end = end, end + 1
             while end < length and plan[end] >= 0:
                 end += 1
-            if entropic:
-                lowest = math.inf
-                for position in range(begin, end):
-                    weights[position] = saved[row, _index_of(plan[position])]
-                    lowest = min(lowest, sign * weights[position])
-                for position in range(begin, begin if rank else end):
-                    weights[position] = math.exp(_difference(lowest, sign * weights[position]))
+            lowest = math.inf
+            for position in range(begin, end):
+                weights[position] = saved[row, _index_of(plan[position])]
+                lowest = min(lowest, sign * weights[position])
+            for position in range(begin, begin if rank else end):
+                weights[position] = math.exp(_difference(lowest, sign * weights[position]))
             # A rank's mean is relative to the first cotangent, so that a lone element gets 0.
             first = np.float64(cotangent[_index_of(plan[begin])])
             total = mass = 0.0

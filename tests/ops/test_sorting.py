@@ -126,7 +126,7 @@ PATTERNS = {
 @pytest.mark.parametrize("pattern", PATTERNS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_the_hard_rank_is_a_stable_sort_at_every_length(name, pattern, dtype):
-    for length in (1, 2, 7, 16, 17, 33, 64, 65, 129, 257, 1000, 1025, 2049, 5000, 70_001):
+    for length in (1, 2, 7, 16, 17, 33, 64, 65, 129, 257, 1000, 1025, 2049, 5000, 8193, 140_001):
         x = torch.stack([PATTERNS[pattern](length) for _ in range(3)]).to(dtype)
         x = x + (1e-13 * torch.randint(3, x.shape, dtype=dtype) if dtype is torch.float64 else 0)
         expected = stats.rankdata(x.numpy(), "ordinal", axis=1)

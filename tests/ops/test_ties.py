@@ -84,6 +84,8 @@ def test_long_rows(reduce, kind, length, distinct):
     assert_near(dx, mask / mask.sum(1, keepdim=True))
     _, dx = gradient(partial(reduce, dim=1, ties="first"), x, torch.ones(3))
     assert_near(dx, mask & (mask.cumsum(1) == 1))
+    x[0, length // 3] = x[2, -1] = NAN
+    assert reduce(x, 1).isnan().tolist() == [True, False, True]
 
 
 def test_torch_refuses_a_policy_that_is_not_its_own():

@@ -25,52 +25,46 @@ void for_each_block(const int32_t* plan, int64_t length, Add add, Finish finish)
   }
 }
 
-using TotalAndCount = Vector<double, 2>;
+using TotalAndWeight = Vector<double, 2>;
 
-// l2: a rank's is (g - the block's mean of g) / strength, and a sort's is that mean. Blocks are
-// followed by masks and counters, because a loop for each would mispredict its every end.
-template <bool kRank, class T>
-void quadratic_gradient(const T* cotangent, const int32_t* plan, int64_t length, double scale,
-                        TotalAndCount* blocks, T* gradient) {
+// A rank's is r (g - the block's r-weighted mean of g) / strength, with r the ranks for kl and 1
+// for l2. An l2 sort's is the mean itself. Blocks are followed by masks and counters, because a
+// loop for each would mispredict its every end.
+template <bool kRank, bool kWeighted, class T>
+void mean_gradient(const T* cotangent, const T* ranks, const int32_t* plan, int64_t length,
+                   double scale, TotalAndWeight* blocks, T* gradient) {
+  const auto weight = [=](int64_t index) { return kWeighted ? double(ranks[index]) : 1.0; };
+  const auto result = [=](int64_t index, double mean, double weights) {
+    if (!kRank) return mean;
+    // r g / r may round, and a lone element must get exactly 0.
+    const double factor = kWeighted ? weight(index) * (weight(index) != weights) : 1.0;
+    return factor * (cotangent[index] - mean) * scale;
+  };
+  int32_t marks = 0;
+  for (int64_t i = 1; i < length; ++i) marks |= plan[i];
+  if (marks >= 0) {  // one block, in which order does not matter: no gather, and no scatter
+    double total = 0, weights = 0;
+#pragma omp simd reduction(+ : total, weights)
+    for (int64_t i = 0; i < length; ++i) total += weight(i) * cotangent[i], weights += weight(i);
+    for (int64_t i = 0; i < length; ++i) gradient[i] = result(i, total / weights, weights);
+    return;
+  }
   using Bits = Vector<int64_t, 2>;
   static constexpr Bits kKept[2] = {{-1, -1}, {0, 0}};
-  TotalAndCount running{};
+  TotalAndWeight running{};
   int64_t block = -1;
   for (int64_t i = 0; i < length; ++i) {
     const bool is_first = plan[i] < 0;
-    const TotalAndCount term{double(cotangent[kRank ? index_of(plan[i]) : i]), 1};
-    running = (TotalAndCount)((Bits)running & kKept[is_first]) + term;
+    const int64_t at = kRank ? index_of(plan[i]) : i;
+    const TotalAndWeight term{weight(at) * cotangent[at], weight(at)};
+    running = (TotalAndWeight)((Bits)running & kKept[is_first]) + term;
     blocks[block += is_first] = running;
   }
   for (; block >= 0; --block) blocks[block][0] /= blocks[block][1];
   for (int64_t i = 0; i < length; ++i) {
-    const int32_t index = index_of(plan[i]);
-    const double mean = blocks[block += plan[i] < 0][0];
-    gradient[index] = kRank ? (cotangent[index] - mean) * scale : mean;
+    block += plan[i] < 0;
+    gradient[index_of(plan[i])] = result(index_of(plan[i]), blocks[block][0], blocks[block][1]);
   }
-}
-
-// r (g - the r-weighted mean of g) / strength, with r the ranks.
-template <class T>
-void entropic_rank_gradient(const T* cotangent, const T* ranks, const int32_t* plan, int64_t length,
-                            double scale, T* gradient) {
-  // Relative to the block's first cotangent, so that a lone element gets exactly 0.
-  double first = cotangent[index_of(plan[0])], total = 0, weights = 0;
-  for_each_block(
-      plan, length,
-      [&](int64_t, int32_t index) {
-        total += ranks[index] * (cotangent[index] - first);
-        weights += ranks[index];
-      },
-      [&](int64_t begin, int64_t end) {
-        const double mean = first + total / weights;
-        for (int64_t position = begin; position < end; ++position) {
-          const int32_t index = index_of(plan[position]);
-          gradient[index] = ranks[index] * (cotangent[index] - mean) * scale;
-        }
-        total = weights = 0;
-        if (end < length) first = cotangent[index_of(plan[end])];
-      });
 }
 
 // The block's cotangent, shared out by the softmax of -sign * values. `weights` is scratch.

@@ -78,19 +78,27 @@ struct EntropicRank {
 struct EntropicSort {
   struct Block {
     double start, lowest, z_mass, w_mass;  // sums of exp(z) and exp(w), less their largest
+    double decay;                          // of exp(z), across the block
   };
 
-  Block single(int64_t position, double value) const { return {double(position), value, 1, 1}; }
+  Block single(int64_t position, double value) const {
+    return {double(position), value, 1, 1, decay};
+  }
 
   bool pool(const Block& left, Block& right) const {
-    const double fall = (left.start - right.start) * scale;
-    const double rise = difference(right.lowest, left.lowest);
-    const double ratio = right.z_mass * left.w_mass / (left.z_mass * right.w_mass);
-    if (!(fall + rise + (ratio == 1 ? 0 : std::log(ratio)) >= 0)) return false;
-    const double fade = std::exp(-std::abs(rise));
+    const double rise = difference(right.lowest, left.lowest), fade = std::exp(-std::abs(rise));
+    const double above = right.z_mass * left.w_mass, below = left.z_mass * right.w_mass;
+    // Products need one exp. Logarithms are left for where a product would underflow.
+    const bool pools =
+        left.decay < 1e-100 || fade < 1e-100
+            ? (left.start - right.start) * scale + rise + std::log(above / below) >= 0
+        : rise >= 0 ? above * left.decay >= below * fade
+                    : above * left.decay * fade >= below;
+    if (!pools) return false;
     right = {left.start, std::min(left.lowest, right.lowest),
-             left.z_mass + right.z_mass * std::exp(fall),
-             rise >= 0 ? left.w_mass + right.w_mass * fade : left.w_mass * fade + right.w_mass};
+             left.z_mass + right.z_mass * left.decay,
+             rise >= 0 ? left.w_mass + right.w_mass * fade : left.w_mass * fade + right.w_mass,
+             left.decay * right.decay};
     return true;
   }
 
@@ -100,8 +108,7 @@ struct EntropicSort {
     return [=, scale = scale](int64_t offset, double) { return base + offset * scale; };
   }
 
-  double scale;
-  int64_t length;
+  double scale, decay;
 };
 
 // Fills `blocks` and returns their number. With `is_hard`, nothing pools.

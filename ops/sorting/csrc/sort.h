@@ -12,7 +12,7 @@
 
 namespace gradmark::sorting {
 
-constexpr int64_t kShortRow = 4096;  // its words fit L1, and leave 20 bits for the key
+constexpr int64_t kShortRow = 8192;  // its words fit L1, and leave 19 bits for the key
 
 // Fills `keys` with numbers from 0 that never fall as the value rises, and returns the largest.
 // They are linear near the row's middle and logarithmic beyond, so outliers cost few bits.
@@ -88,7 +88,7 @@ void sort_long(const T* values, int64_t length, T* sorted, int32_t* order) {
   for (int64_t i = 0; i < length; ++i) ++bins[keys[i] >> shift];
 
   // Each bin's count becomes its bucket's number. Buckets fill a power of two, to spare padding.
-  const int64_t capacity = length > (1 << 17) ? kShortRow : 1024;
+  const int64_t capacity = length > (1 << 17) ? 4096 : 1024;
   int32_t filled = 0;
   for (int32_t& bin : bins) {
     if (filled > starts.back() && filled + bin - starts.back() > capacity) starts.push_back(filled);

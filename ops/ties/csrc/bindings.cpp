@@ -2,6 +2,7 @@
 #include <string>
 
 #include "select.h"
+#include "simd.h"
 #include "tensors.h"
 
 namespace gradmark::ties {
@@ -49,15 +50,28 @@ bool has_nan(const T* run, int64_t length) {
 // The maximum for a sign of 1, and the minimum for -1.
 template <class T>
 T extreme_of(const T* run, int64_t length, T sign) {
-  T best = sign * run[0];
-  int nans = 0;
-#pragma omp simd reduction(max : best) reduction(| : nans)
-  for (int64_t i = 0; i < length; ++i) {
-    const T element = sign * run[i];
-    best = element > best ? element : best;
-    nans |= element != element;
+  constexpr int kChains = 4;  // a maximum takes several cycles, so one chain would leave units idle
+  Vector<T> bests[kChains];
+  decltype(bests[0] < bests[0]) nans{};
+  for (Vector<T>& best : bests) best = splat(sign * run[0]);
+  int64_t at = 0;
+  for (; at + kChains * kLanes<T> <= length; at += kChains * kLanes<T>) {
+#pragma GCC unroll 4
+    for (int chain = 0; chain < kChains; ++chain) {
+      const Vector<T> elements = sign * load(run + at + chain * kLanes<T>);
+      bests[chain] = elements > bests[chain] ? elements : bests[chain];
+      nans |= elements != elements;
+    }
   }
-  return nans ? T(NAN) : sign * best;
+  T best = sign * run[0];
+  if (at > 0) {
+    for (const Vector<T>& chain : bests) bests[0] = chain > bests[0] ? chain : bests[0];
+    for (int lane = 0; lane < kLanes<T>; ++lane) best = std::max(best, bests[0][lane]);
+    if (sum_of_lanes<int64_t>(nans)) return NAN;
+  }
+  if (has_nan(run + at, length - at)) return NAN;
+  for (; at < length; ++at) best = std::max(best, sign * run[at]);
+  return sign * best;
 }
 
 template <class T>
