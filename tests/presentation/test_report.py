@@ -106,7 +106,7 @@ def test_the_first_screen_says_what_needs_attention(page):
     expect(page.locator(f"#alert-{SLOWED.id}")).to_be_in_viewport()
     expect(page.locator("#fastest tbody")).to_be_in_viewport()
     expect(page.locator("#fastest tbody")).to_contain_text("4.76× (")
-    expect(page.locator("#comparisons tbody tr").first).to_contain_text("regressed")
+    expect(page.locator("#comparisons tbody tr:not(.case)").first).to_contain_text("regressed")
     expect(page.locator("#cases")).to_contain_text("no cuda here")
 
 

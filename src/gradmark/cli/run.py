@@ -24,7 +24,7 @@ def run(
     param: options.Params = None,
     dry_run: Annotated[bool, Option("--dry-run", help="List the cases; measure nothing.")] = False,
     budget: Annotated[
-        float | None, Option(metavar="SECONDS", help="Time to spend timing a case. Default: 0.7.")
+        float | None, Option(metavar="SECONDS", help="Time to spend timing a case. Default: 0.45.")
     ] = None,
     timeout: options.Timeout = None,
     allocator: options.Allocator = None,

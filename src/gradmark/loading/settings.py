@@ -18,7 +18,7 @@ class Settings(Table):
     results: str = "results"
     machine: str | None = None
     timeout: Seconds = 120.0
-    budget: Seconds = 0.7
+    budget: Seconds = 0.45
     interpreters: Annotated[int, Field(ge=1, le=16)] = 3
     allocator: Literal["pinned", "system"] = "pinned"
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0

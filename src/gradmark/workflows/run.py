@@ -14,7 +14,7 @@ from gradmark.vocabulary.case import Case, by_point
 from gradmark.vocabulary.records import Interval, Measurement, Run, RunHeader
 from gradmark.workflows.plan import Plan
 
-MIN_ROUNDS = 3
+MIN_ROUNDS = 4
 MAX_ROUNDS = 30
 PRECISION = 0.02  # stop early once every interval is within this share of its centre
 # Stopping on a narrow interval favours lucky samples. At this level, 95% of them still cover.

@@ -51,11 +51,11 @@ def to_html(report: Report) -> str:
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     assets, found = files(__package__) / "assets", digest.concerns(report)
     ops = dict.fromkeys(each.case.op for each in report.measurements)
-    compared = [
-        row
-        for rows in by_case(report.notes.comparisons).values()
-        for row in comparison_table.worth_showing(rows)
-    ]
+    changed: list[Comparison] = []
+    quiet: list[Comparison] = []
+    for rows in by_case(report.notes.comparisons).values():
+        is_quiet = rows[0].verdict in (Verdict.UNCHANGED, Verdict.INCONCLUSIVE)
+        (quiet if is_quiet else changed).extend(comparison_table.worth_showing(rows))
     return templates.get_template("report.html").render(
         report=report,
         concerns=found,
@@ -63,8 +63,8 @@ def to_html(report: Report) -> str:
         is_fine=digest.headline(report, found) == digest.ALL_WELL,
         champions=digest.champions(report),
         tally=run_table.tally((each.status for each in report.measurements), "case"),
-        changed=[row for row in compared if row.verdict is not Verdict.UNCHANGED],
-        unchanged=[row for row in compared if row.verdict is Verdict.UNCHANGED],
+        changed=changed,
+        unchanged=quiet,
         ops=[_section(report, name) for name in ops],
         tracked={track.case for track in report.tracks},
         styles={name: (n % COLOURS, GLYPHS[n % len(GLYPHS)]) for name, n in styles(report).items()},

@@ -77,14 +77,17 @@ function drawBars(element, cases, keys, format, isStacked) {
   }));
   const ends = cases.map((each) => (isStacked ? each[keys[0]] + each[keys[1]] : each[keys[0]]));
   const room = (isStacked ? 125 : 60) / Math.max(element.clientWidth - 110, 200);
+  const height = 20 + 34 * cases.length;
+  element.style.height = `${height}px`;
   draw(element, traces, {
+    height,
     barmode: isStacked ? "stack" : "group",
     bargap: isStacked ? 0.4 : 0.15,
     showlegend: false,
     xaxis: axis({ visible: false, range: [0, Math.max(...ends) / (1 - room) || 1] }),
     yaxis: axis({
       type: "category",
-      range: [Math.max(cases.length, 5) - 0.5, -0.5],
+      range: [cases.length - 0.5, -0.5],
       showgrid: false,
       ticksuffix: " ",
     }),
