@@ -8,7 +8,7 @@ import pytest
 
 from support.projects import CHECKOUT
 
-CHOSEN = "(cpp and not cpp_ and (stable_sort or textbook or pooling or tiles)) or keeps_its_tail"
+CHOSEN = "(cpp and not cpp_ and (stable_sort or rounded or pooling or tiles)) or keeps_its_tail"
 
 
 @pytest.mark.parametrize("width", [16, 64])
@@ -19,7 +19,7 @@ def test_other_widths_give_the_same_answers(width):
     done = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", CHOSEN, *files],
         cwd=CHECKOUT,
-        env=os.environ | {"GRADMARK_CXXFLAGS": f"-DGRADMARK_VECTOR_BYTES={width} -Wno-psabi"},
+        env=os.environ | {"GRADMARK_CXXFLAGS": f"-DGRADMARK_VECTOR_BYTES={width} -Wno-psabi -O1"},
         capture_output=True,
         text=True,
     )
