@@ -7,20 +7,13 @@ import torch
 from torch.testing import assert_close
 
 from gradmark import UnavailableError
-from gradmark.instruments.problem import call_forward, make_cotangents
 from gradmark.ops.piecewise import piecewise_linear
 from gradmark.ops.sorting import soft_rank
 from gradmark.ops.surrogate import gauss_max, normalize_gradient
 from gradmark.ops.ties import reduce_median
 from gradmark.ops.window import window_max
-from support.catalogue import OPS, variants
+from support.catalogue import OPS, evaluate, variants
 from support.projects import python
-
-
-def evaluate(function, problem):
-    call = call_forward(function, problem)
-    result = call.finish(make_cotangents(call.outputs, problem.dtype, 0))
-    return result.outputs, result.gradients
 
 
 @pytest.mark.parametrize("name", OPS)

@@ -14,7 +14,7 @@ from gradmark import UnavailableError, linear_transpose
 from gradmark.instruments.agreement import Oracle
 from gradmark.instruments.problem import call_forward, make_cotangents
 from gradmark.instruments.reference import Reference
-from support.catalogue import FUNCTIONS, OPS, own_implementations, variants
+from support.catalogue import FUNCTIONS, OPS, evaluate, own_implementations, variants
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 PAIRS = [(name, each) for name, op in OPS.items() for each in own_implementations(op)]
@@ -43,12 +43,6 @@ def assert_agrees(variant, problem, function=None):
     agreement = Oracle(reference, variant.op.gradient).judge(function or variant.function)
     assert [str(each) for each in agreement.mismatches] == []
     return agreement
-
-
-def evaluate(function, problem):
-    call = call_forward(function, problem)
-    result = call.finish(make_cotangents(call.outputs, problem.dtype, 0))
-    return result.outputs, result.gradients
 
 
 def test_agrees_with_its_reference_in_every_dtype(covered):

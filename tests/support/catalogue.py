@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from gradmark import Op
-from gradmark.instruments.problem import bind_params, make_problem
+from gradmark.instruments.problem import bind_params, call_forward, make_cotangents, make_problem
 from gradmark.loading.project import Project
 from gradmark.vocabulary.op import created_ops
 from support.projects import CHECKOUT
@@ -45,6 +45,12 @@ def variants(op):
         for name in own_implementations(op)
         for params in op.params or [{}]
     ]
+
+
+def evaluate(function, problem):
+    call = call_forward(function, problem)
+    result = call.finish(make_cotangents(call.outputs, problem.dtype, 0))
+    return result.outputs, result.gradients
 
 
 def gradient(function, x, cotangent=None, dtype=torch.float32):

@@ -66,7 +66,8 @@ def _in_exact_metric(
     if len(values) < 2 or np.isnan(values[-1]) or not (values[:-1] < values[-1]).any():
         return None
     best = float(np.nanmin(values))
-    night = int(np.flatnonzero(values < (best + values[-1]) / 2 + 1e-300)[-1:].sum()) + 1
     row = judge.of_values(series.case, metric, best, float(values[-1]))
-    is_news = row.verdict is Verdict.REGRESSED and night < len(values) and counts(night)
-    return Rise(row, night) if is_news else None
+    if row.verdict is not Verdict.REGRESSED:
+        return None
+    last_low = int(np.flatnonzero(values < (best + values[-1]) / 2)[-1])
+    return Rise(row, last_low + 1) if counts(last_low + 1) else None

@@ -50,6 +50,7 @@ def to_html(report: Report) -> str:
     )
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     assets, found = files(__package__) / "assets", digest.concerns(report)
+    headline = digest.headline(report, found)
     ops = dict.fromkeys(each.case.op for each in report.measurements)
     changed: list[Comparison] = []
     quiet: list[Comparison] = []
@@ -59,8 +60,8 @@ def to_html(report: Report) -> str:
     return templates.get_template("report.html").render(
         report=report,
         concerns=found,
-        headline=digest.headline(report, found),
-        is_fine=digest.headline(report, found) == digest.ALL_WELL,
+        headline=headline,
+        is_fine=headline == digest.ALL_WELL,
         champions=digest.champions(report),
         tally=run_table.tally((each.status for each in report.measurements), "case"),
         changed=changed,
