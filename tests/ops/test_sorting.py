@@ -146,6 +146,26 @@ def test_float32_is_the_textbook_answer_rounded(name, pattern, function):
         assert_near(actual, expected, rtol=2**-22, atol=noise + 1e-9 * float(expected.abs().max()))
 
 
+@pytest.mark.parametrize("function", ["soft_sort", "soft_rank"])
+@pytest.mark.parametrize("length", [5, 32, 61, 300])
+def test_rows_that_need_no_sort_among_rows_that_do(name, function, length):
+    """Strengths on both sides of where one block becomes provable, with and without outliers."""
+    x = torch.stack([draw(length) for draw in PATTERNS.values() for _ in range(5)]).double()
+    x[::7, ::11] *= 40
+    x, g = x.clamp(-1e4, 1e4)[torch.randperm(len(x))], torch.randn_like(x)
+    for factor, descending in itertools.product((0.9, 4.1, 13.3, 91), (False, True)):
+        strength = factor / length if function == "soft_rank" else factor * length / 10
+        textbook = partial(
+            getattr(reference, function), regularization_strength=strength, descending=descending
+        )
+        ours = bound(function, name, strength=strength, descending=descending)
+        untied = x + 1e-9 * torch.rand_like(x)  # so that the gradient is unique
+        assert_near(ours(x), textbook(x), rtol=1e-9, atol=1e-8)
+        assert_near(ours(x.float()).double(), textbook(x.float().double()), rtol=2e-7, atol=1e-6)
+        actual, expected = (gradient(f, untied, g, torch.float64)[1] for f in (ours, textbook))
+        assert_near(actual, expected, rtol=1e-9, atol=1e-9)
+
+
 def test_one_outlier_that_swallows_a_long_row(name):
     x = torch.arange(200_000, dtype=torch.float64)
     x[0] = 1e12

@@ -8,7 +8,8 @@ import pytest
 
 from support.projects import CHECKOUT
 
-CHOSEN = "(cpp and not cpp_ and (stable_sort or rounded or pooling or tiles)) or keeps_its_tail"
+VECTORISED = "stable_sort or no_sort or textbook or pooling or tiles"
+CHOSEN = f"(cpp and not cpp_ and ({VECTORISED})) or keeps_its_tail"
 
 
 @pytest.mark.parametrize("width", [16, 64])

@@ -14,84 +14,160 @@ namespace gradmark::sorting {
 
 inline int32_t index_of(int32_t entry) { return entry ^ (entry >> 31); }
 
-// Calls add(position, index) over a block, then finish(begin, end), block after block.
-template <class Add, class Finish>
-void for_each_block(const int32_t* plan, int64_t length, Add add, Finish finish) {
-  for (int64_t begin = 0, end = 0; begin < length; begin = end) {
-    do {
-      add(end, index_of(plan[end]));
-    } while (++end < length && plan[end] >= 0);
-    finish(begin, end);
+// Calls write(i, read(i)) over [begin, end), reading several ahead. Hosts that disable speculative
+// store bypass hold each load until all earlier stores know their addresses, so a loop whose stores
+// go where its loads say would otherwise run one iteration at a time.
+template <class Read, class Write>
+GRADMARK_INLINE void reading_ahead(int64_t begin, int64_t end, Read read, Write write) {
+  for (; begin + 4 <= end; begin += 4) {
+    const auto a = read(begin), b = read(begin + 1), c = read(begin + 2), d = read(begin + 3);
+    write(begin, a), write(begin + 1, b), write(begin + 2, c), write(begin + 3, d);
   }
+  for (; begin < end; ++begin) write(begin, read(begin));
+}
+
+// Sets row[index] = value for each pair that `pair_at` gives.
+template <class T, class PairAt>
+GRADMARK_INLINE void scatter(int64_t begin, int64_t end, T* row, PairAt pair_at) {
+  reading_ahead(begin, end, pair_at, [=](int64_t, auto pair) { row[pair.first] = pair.second; });
+}
+
+// The first position from `at` on, in steps of kStep, at which a block starts; or else `stop`.
+template <int kStep>
+int64_t nearest_start(const int32_t* plan, int64_t at, int64_t stop) {
+  constexpr int kRun = 32;
+  for (; (stop - at) * kStep >= kRun; at += kStep * kRun) {
+    const int32_t* run = kStep > 0 ? plan + at : plan + at - kRun + 1;
+    int32_t marks = 0;
+#pragma omp simd reduction(| : marks)
+    for (int i = 0; i < kRun; ++i) marks |= run[i];
+    if (marks < 0) break;
+  }
+  while (at != stop && plan[at] >= 0) at += kStep;
+  return at;
 }
 
 using TotalAndWeight = Vector<double, 2>;
 
-// A rank's is r (g - the block's r-weighted mean of g) / strength, with r the ranks for kl and 1
-// for l2. An l2 sort's is the mean itself. Blocks are followed by masks and counters, because a
-// loop for each would mispredict its every end.
-template <bool kRank, bool kWeighted, class T>
-void mean_gradient(const T* cotangent, const T* ranks, const int32_t* plan, int64_t length,
-                   double scale, TotalAndWeight* blocks, T* gradient) {
-  const auto weight = [=](int64_t index) { return kWeighted ? double(ranks[index]) : 1.0; };
-  const auto result = [=](int64_t index, double mean, double weights) {
-    if (!kRank) return mean;
-    // r g / r may round, and a lone element must get exactly 0.
-    const double factor = kWeighted ? weight(index) * (weight(index) != weights) : 1.0;
-    return factor * (cotangent[index] - mean) * scale;
-  };
-  int32_t marks = 0;
-  for (int64_t i = 1; i < length; ++i) marks |= plan[i];
-  if (marks >= 0) {  // one block, in which order does not matter: no gather, and no scatter
-    double total = 0, weights = 0;
-#pragma omp simd reduction(+ : total, weights)
-    for (int64_t i = 0; i < length; ++i) total += weight(i) * cotangent[i], weights += weight(i);
-    for (int64_t i = 0; i < length; ++i) gradient[i] = result(i, total / weights, weights);
-    return;
-  }
+// Sums each block's terms, and leaves total / weight as the first of its pair. Blocks are followed
+// by masks and counters, because a loop for each would mispredict its every end.
+template <class Term>
+GRADMARK_INLINE void find_means(const int32_t* plan, int64_t begin, int64_t end,
+                                TotalAndWeight* blocks, Term term) {
   using Bits = Vector<int64_t, 2>;
   static constexpr Bits kKept[2] = {{-1, -1}, {0, 0}};
   TotalAndWeight running{};
   int64_t block = -1;
-  for (int64_t i = 0; i < length; ++i) {
-    const bool is_first = plan[i] < 0;
-    const int64_t at = kRank ? index_of(plan[i]) : i;
-    const TotalAndWeight term{weight(at) * cotangent[at], weight(at)};
-    running = (TotalAndWeight)((Bits)running & kKept[is_first]) + term;
-    blocks[block += is_first] = running;
-  }
+  const auto add = [&](int64_t i) {
+    const int64_t is_first = uint32_t(plan[i]) >> 31;
+    running = (TotalAndWeight)((Bits)running & kKept[is_first]) + term(i);
+    return std::pair(block += is_first, running);
+  };
+  scatter(begin, end, blocks, add);
   for (; block >= 0; --block) blocks[block][0] /= blocks[block][1];
-  for (int64_t i = 0; i < length; ++i) {
-    block += plan[i] < 0;
-    gradient[index_of(plan[i])] = result(index_of(plan[i]), blocks[block][0], blocks[block][1]);
+}
+
+// A rank's is r (g - the block's r-weighted mean of g) / strength, with r the ranks for kl and 1
+// for l2. An l2 sort's is the mean itself.
+template <bool kRank, bool kWeighted, class T>
+struct MeanGradient {
+  const T *cotangent, *ranks;
+  const int32_t* plan;
+  double scale;
+  TotalAndWeight* blocks;  // scratch
+  T* gradient;
+
+  void of_row(const int64_t length) const {
+    int32_t count = 0;
+    for (int64_t i = 0; i < length; ++i) count += plan[i] < 0;
+    if (count == 1) return of_most(cotangent, 0, length, length, length);
+    if (!kRank && count == length) {
+      return scatter(0, length, gradient,
+                     [&](int64_t i) { return std::pair(~plan[i], cotangent[i]); });
+    }
+    if (kWeighted || count > length / 8) return of_blocks(0, length);
+    const int64_t begin = nearest_start<-1>(plan, length / 2, 0);
+    const int64_t end = nearest_start<1>(plan, length / 2 + 1, length);
+    if (2 * (end - begin) < length) return of_blocks(0, length);
+    if (kRank) {
+      std::copy_n(cotangent, length, gradient);
+      for (int64_t i = 0; i < begin; ++i) gradient[index_of(plan[i])] = 0;
+      for (int64_t i = end; i < length; ++i) gradient[index_of(plan[i])] = 0;
+      of_most(gradient, 0, length, end - begin, length);
+    } else {
+      of_most(cotangent, begin, end, end - begin, length);
+    }
+    of_blocks(0, begin), of_blocks(end, length);
+  }
+
+ private:
+  double weight(int64_t index) const { return kWeighted ? double(ranks[index]) : 1.0; }
+
+  T result(int64_t index, double mean, double weights) const {
+    if (!kRank) return mean;
+    // r g / r may round, and a lone element must get exactly 0.
+    const double factor = kWeighted ? weight(index) * (weight(index) != weights) : 1.0;
+    return factor * (cotangent[index] - mean) * scale;
+  }
+
+  // Treats the whole row as a member of its largest block, which takes no gather and no scatter.
+  void of_most(const T* terms, int64_t begin, int64_t end, double members, int64_t length) const {
+    double total = 0, weights = kWeighted ? 0 : members;
+#pragma omp simd reduction(+ : total, weights)
+    for (int64_t i = begin; i < end; ++i) {
+      total += weight(i) * terms[i];
+      if (kWeighted) weights += weight(i);
+    }
+    const double mean = total / weights;
+#pragma omp simd
+    for (int64_t i = 0; i < length; ++i) gradient[i] = result(i, mean, weights);
+  }
+
+  void of_blocks(const int64_t begin, const int64_t end) const {
+    find_means(plan, begin, end, blocks, [self = *this](int64_t i) {
+      const int64_t at = kRank ? index_of(self.plan[i]) : i;
+      return TotalAndWeight{self.weight(at) * self.cotangent[at], self.weight(at)};
+    });
+    scatter(begin, end, gradient, [block = int64_t{-1}, self = *this](int64_t i) mutable {
+      const int32_t index = index_of(self.plan[i]);
+      block += uint32_t(self.plan[i]) >> 31;
+      return std::pair(index, self.result(index, self.blocks[block][0], self.blocks[block][1]));
+    });
+  }
+};
+
+// Each value's distance above the lowest of its block, negated.
+template <class T>
+void fill_exponents(const T* values, const int32_t* plan, int64_t length, double sign,
+                    double* exponents) {
+  // In a sorted, finite row the lowest is the first, so one pass with no branch will do.
+  for (int32_t i = 0, first = 0; i < length; ++i) {
+    const int32_t index = index_of(plan[i]);
+    first ^= (first ^ index) & (plan[i] >> 31);
+    exponents[i] = sign * (double(values[first]) - values[index]);
+  }
+  int64_t strays = 0;
+  for (int64_t i = 0; i < length; ++i) strays += !(exponents[i] <= 0);
+  for (int64_t begin = 0, end = 0; strays && begin < length; begin = end) {
+    end = nearest_start<1>(plan, begin + 1, length);
+    for (int64_t i = begin; i < end; ++i) exponents[i] = sign * values[index_of(plan[i])];
+    const double lowest = *std::min_element(exponents + begin, exponents + end);
+    for (int64_t i = begin; i < end; ++i) exponents[i] = difference(lowest, exponents[i]);
   }
 }
 
 // The block's cotangent, shared out by the softmax of -sign * values. `weights` is scratch.
 template <class T>
 void entropic_sort_gradient(const T* cotangent, const T* values, const int32_t* plan,
-                            int64_t length, double sign, double* weights, T* gradient) {
-  double total = 0, lowest = INFINITY;
-  for_each_block(
-      plan, length,
-      [&](int64_t position, int32_t index) {
-        total += cotangent[position];
-        weights[position] = sign * values[index];
-        lowest = std::min(lowest, weights[position]);
-      },
-      [&](int64_t begin, int64_t end) {
-        double mass = 0;
-        for (int64_t position = begin; position < end; ++position) {
-          const double exponent = difference(lowest, weights[position]);
-          mass += weights[position] = exponent == 0 ? 1 : std::exp(exponent);
-        }
-        const double share = total / mass;
-        for (int64_t position = begin; position < end; ++position) {
-          gradient[index_of(plan[position])] = weights[position] * share;
-        }
-        total = 0;
-        lowest = INFINITY;
-      });
+                            int64_t length, double sign, double* weights, TotalAndWeight* blocks,
+                            T* gradient) {
+  fill_exponents(values, plan, length, sign, weights);
+  exponentiate(weights, length);
+  find_means(plan, 0, length, blocks,
+             [=](int64_t i) { return TotalAndWeight{cotangent[i], weights[i]}; });
+  scatter(0, length, gradient, [&, block = int64_t{-1}](int64_t i) mutable {
+    return std::pair(index_of(plan[i]), weights[i] * blocks[block += plan[i] < 0][0]);
+  });
 }
 
 }  // namespace gradmark::sorting

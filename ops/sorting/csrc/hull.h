@@ -7,6 +7,7 @@
 
 #include <bit>
 #include <cmath>
+#include <tuple>
 
 #include "gradients.h"
 #include "tensors.h"
@@ -20,7 +21,8 @@ class Hull {
       : length_(length),
         strength_(strength),
         targets_(scratch<double>(length * most_rows)),
-        corners_(scratch<Corner>(length * most_rows + 1)) {}
+        places_(scratch<double>(length * most_rows + kSpare)),
+        sums_(scratch<int64_t>(length * most_rows + kSpare)) {}
 
   // False, with nothing done, if fixed point cannot hold these rows more finely than float needs.
   // Short rows go through as one series, so that a sweep's end is mispredicted once for them all.
@@ -49,25 +51,29 @@ class Hull {
     }
 
     const int64_t blocks = find_corners(total);
-    Corner* corners = corners_.get();
+    const double* places = places_.get();
+    int64_t* sums = sums_.get();  // from here on, the bits of each block's mean
     for (int64_t block = 0; block < blocks; ++block) {
-      const Corner from = corners[block], to = corners[block + 1];
-      plan[from.place] = ~plan[from.place];
-      const double mean = double(to.sum - from.sum) / (to.place - from.place);
-      corners[block].sum = std::bit_cast<int64_t>(mean);
+      const double rise = sums[block + 1] - sums[block];
+      sums[block] = std::bit_cast<int64_t>(rise / (places[block + 1] - places[block]));
     }
+    scatter(0, blocks, plan, [=](int64_t block) {
+      return std::pair(int64_t(places[block]), ~plan[int64_t(places[block])]);
+    });
     const double unit = 1 / (kRank ? quanta : quanta * strength_);
-    for (int64_t at = 0, block = -1; at < total; at += length) {
-      double rank = length;
-      for (int64_t i = at; i < at + length; ++i, --rank) {
-        block += uint32_t(plan[i]) >> 31;
-        const double excess = targets[i] - kRounder - std::bit_cast<double>(corners[block].sum);
-        if constexpr (kRank) {
-          output[at + index_of(plan[i])] = rank + excess * unit;
-        } else {
-          output[i] = sign * (ordered[i] - excess * unit);
-        }
+    int64_t block = -1;
+    const auto shift_at = [&](int64_t i) {
+      block += uint32_t(plan[i]) >> 31;
+      return (targets[i] - kRounder - std::bit_cast<double>(sums[block])) * unit;
+    };
+    if constexpr (kRank) {
+      for (int64_t at = 0; at < total; at += length) {
+        scatter(at, at + length, output + at, [&, rank = double(length)](int64_t i) mutable {
+          return std::pair(index_of(plan[i]), float(rank-- + shift_at(i)));
+        });
       }
+    } else {
+      for (int64_t i = 0; i < total; ++i) output[i] = sign * (ordered[i] - shift_at(i));
     }
     return true;
   }
@@ -76,54 +82,88 @@ class Hull {
   // Adding this rounds to a whole number, and leaves that number in the low bits.
   static constexpr double kRounder = 0x1.8p52;
 
-  struct Corner {
-    int64_t place, sum;  // once the corners are found, `sum` holds the bits of its block's mean
-  };
+  static constexpr int kSpare = kLanes<double> + 2;  // the last corner, and a vector's overhang
+  using Doubles = Vector<double>;
+  using Wholes = Vector<int64_t>;
 
-  static bool is_corner(Corner before, Corner here, Corner after) {
-    return double(here.sum - before.sum) * double(after.place - here.place) >
-           double(after.sum - here.sum) * double(here.place - before.place);
+  // By halves, each laid into a double's mantissa. AVX2 has no instruction for it.
+  static GRADMARK_INLINE Doubles to_doubles(Wholes wholes) {
+#if defined(__AVX512DQ__) || defined(__aarch64__)
+    return __builtin_convertvector(wholes, Doubles);
+#else
+    const auto bits = (Vector<uint64_t>)wholes;
+    const auto high = (Doubles)(bits >> 32 ^ 0x4530000080000000);
+    const auto low = (Doubles)((bits & 0xffffffff) | 0x4330000000000000);
+    return high - (0x1p84 + 0x1p63 + 0x1p52) + low;
+#endif
   }
 
   // Returns the number of blocks. Every point is stored, and the cursor moves on only past corners.
   int64_t find_corners(const int64_t length) {
     const double* targets = targets_.get();
-    Corner* corners = corners_.get();
+    double* places = places_.get();
+    int64_t* sums = sums_.get();
     int64_t count = 0, sum = 0, previous = INT64_MAX;
-    for (int64_t i = 0; i < length; ++i) {
-      const int64_t target = std::bit_cast<int64_t>(targets[i]) - std::bit_cast<int64_t>(kRounder);
-      corners[count] = {i, sum};
-      count += previous > target;
-      sum += target, previous = target;
-    }
-    corners[count] = {length, sum};
+    double place = 0;
+    reading_ahead(
+        0, length,
+        [=](int64_t i) {
+          return std::bit_cast<int64_t>(targets[i]) - std::bit_cast<int64_t>(kRounder);
+        },
+        [&](int64_t, int64_t target) {
+          places[count] = place++, sums[count] = sum;
+          count += previous > target;
+          sum += target, previous = target;
+        });
+    std::fill_n(places + count, kSpare, length), std::fill_n(sums + count, kSpare, sum);
 
-    for (int64_t before = length; count > 2 && (before - count) * 10 > count;) {
-      before = std::exchange(count, 1);
-      Corner left = corners[0], here = corners[1];
-      for (int64_t i = 1; i < before; ++i) {
-        const Corner right = corners[i + 1];
-        corners[count] = here;
-        count += is_corner(left, here, right);
-        left = here, here = right;
-      }
-      corners[count] = here;
+    // Sweeps go on while they pay. What they leave seldom pools, so the scan is easy to predict.
+    for (int64_t before = INT32_MAX; (before - count) * 16 > count;) {
+      before = std::exchange(count, sweep(count));
+      if (count == before) return count;
     }
-
-    // What is left seldom pools, so this scan's branch is easy to predict.
     int64_t top = 0;
     for (int64_t i = 1; i <= count; ++i) {
-      const Corner next = corners[i];
-      while (top > 0 && !is_corner(corners[top - 1], corners[top], next)) --top;
-      corners[++top] = next;
+      while (top > 0 && double(sums[top] - sums[top - 1]) * (places[i] - places[top]) <=
+                            double(sums[i] - sums[top]) * (places[top] - places[top - 1])) {
+        --top;
+      }
+      ++top, places[top] = places[i], sums[top] = sums[i];
     }
     return top;
   }
 
+  // Whole vectors test the points, so that the scalar loop has only to move them.
+  int64_t sweep(const int64_t count) {
+    constexpr int64_t kRun = 256;
+    double* places = places_.get();
+    int64_t* sums = sums_.get();
+    int64_t kept = 1, is_corner[kRun];  // as a comparison gives it: -1 or 0
+    for (int64_t begin = 1; begin < count; begin += kRun) {
+      const int64_t size = std::min(kRun, count - begin);
+      for (int64_t i = 0, at = begin; i < size; i += kLanes<double>, at += kLanes<double>) {
+        const Wholes sum = load(sums + at);
+        const Doubles place = load(places + at);
+        store(is_corner + i,
+              to_doubles(sum - load(sums + at - 1)) * (load(places + at + 1) - place) >
+                  to_doubles(load(sums + at + 1) - sum) * (place - load(places + at - 1)));
+      }
+      reading_ahead(
+          begin, begin + size,
+          [&](int64_t i) { return std::tuple(places[i], sums[i], is_corner[i - begin]); },
+          [&](int64_t, auto point) {
+            places[kept] = get<0>(point), sums[kept] = get<1>(point);
+            kept -= get<2>(point);
+          });
+    }
+    places[kept] = places[count], sums[kept] = sums[count];
+    return kept;
+  }
+
   int64_t length_;
   double strength_;
-  std::unique_ptr<double[]> targets_;
-  std::unique_ptr<Corner[]> corners_;
+  std::unique_ptr<double[]> targets_, places_;  // places and sums: of the corners
+  std::unique_ptr<int64_t[]> sums_;
 };
 
 }  // namespace gradmark::sorting

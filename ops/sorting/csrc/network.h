@@ -95,8 +95,8 @@ void merge_lanes(Words* vectors, int count) {
   if constexpr (kGroup < kWordLanes) merge_lanes<2 * kGroup>(vectors, count);
 }
 
-// `count` is a power of two, and at least kMinVectors.
-inline void sort_words(Words* vectors, int count) {
+// Sorts each lane on its own. `count` is a power of two, and at least kMinVectors.
+inline void sort_lanes(Words* vectors, int count) {
   for (Words* run = vectors; run < vectors + count; run += 8) sort_eight(run);
   for (int size = 16; size <= count; size *= 2) {
     for (Words* run = vectors; run < vectors + count; run += size) {
@@ -104,6 +104,10 @@ inline void sort_words(Words* vectors, int count) {
     }
     finish_merge(vectors, count, size / 2);
   }
+}
+
+inline void sort_words(Words* vectors, int count) {
+  sort_lanes(vectors, count);
   merge_lanes<2>(vectors, count);
 }
 

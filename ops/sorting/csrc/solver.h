@@ -4,13 +4,27 @@
 // A model says what a block holds, when two must pool, and what a block's elements become.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <cstdint>
+#include <utility>
+
+#include "exponential.h"
 
 namespace gradmark::sorting {
 
 // Equal infinities are a tie like any other.
 inline double difference(double a, double b) { return a == b ? 0 : a - b; }
+
+// exp(-|gap| · scale) from each value to the next. Products of these spare the solver every exp.
+template <class T>
+void fill_fades(const T* values, int64_t length, double scale, double* fades) {
+  for (int64_t i = 0; i + 1 < length; ++i) {
+    fades[i] = -std::abs(difference(values[i + 1], values[i])) * scale;
+  }
+  fades[length - 1] = 0;
+  exponentiate(fades, length);
+}
 
 // The target z - w moves by `scale` per unit of value and by `step` per position.
 template <bool kRank>
@@ -51,54 +65,59 @@ struct Quadratic {
 
 struct EntropicRank {
   struct Block {
-    double start, first, mass, ranks;  // mass: the sum of exp(z), less the first z
+    double start, mass, ranks;  // mass: the sum of exp(z), less the first z
+    double fade;                // of exp(z), from this block's start to the next one's
   };
 
-  Block single(int64_t position, double value) const {
-    return {double(position), value, 1, double(length - position)};
+  Block single(int64_t position, double) const {
+    return {double(position), 1, double(length - position), fades[position]};
   }
 
   bool pool(const Block& left, Block& right) const {
-    const double mass = right.mass * std::exp(difference(right.first, left.first) * scale);
+    const double mass = right.mass * left.fade;
     if (!(mass * left.ranks >= left.mass * right.ranks)) return false;
-    right = {left.start, left.first, left.mass + mass, left.ranks + right.ranks};
+    right = {left.start, left.mass + mass, left.ranks + right.ranks, left.fade * right.fade};
     return true;
   }
 
   auto results(const Block& block) const {
-    return [=, scale = scale, share = block.ranks / block.mass](int64_t offset, double value) {
-      return offset ? share * std::exp(difference(value, block.first) * scale) : share;
-    };
+    return [own = fades + int64_t(block.start), rank = block.ranks / block.mass](
+               int64_t offset, double) mutable { return std::exchange(rank, rank * own[offset]); };
   }
 
   double scale;
   int64_t length;
+  double* fades = nullptr;
 };
 
+template <bool kIsSorted>
 struct EntropicSort {
   struct Block {
     double start, lowest, z_mass, w_mass;  // sums of exp(z) and exp(w), less their largest
-    double decay;                          // of exp(z), across the block
+    double decay, fade;  // of exp(z) across the block, and in a sorted row of exp(w)
   };
 
   Block single(int64_t position, double value) const {
-    return {double(position), value, 1, 1, decay};
+    return {double(position), value, 1, 1, decay, kIsSorted ? fades[position] : 1};
   }
 
   bool pool(const Block& left, Block& right) const {
-    const double rise = difference(right.lowest, left.lowest), fade = std::exp(-std::abs(rise));
+    const double rise = difference(right.lowest, left.lowest);
+    const double fade = kIsSorted ? left.fade : std::exp(-std::abs(rise));
     const double above = right.z_mass * left.w_mass, below = left.z_mass * right.w_mass;
-    // Products need one exp. Logarithms are left for where a product would underflow.
+    // Logarithms are left for where a product would underflow.
     const bool pools =
         left.decay < 1e-100 || fade < 1e-100
             ? (left.start - right.start) * scale + rise + std::log(above / below) >= 0
         : rise >= 0 ? above * left.decay >= below * fade
                     : above * left.decay * fade >= below;
     if (!pools) return false;
-    right = {left.start, std::min(left.lowest, right.lowest),
+    right = {left.start,
+             std::min(left.lowest, right.lowest),
              left.z_mass + right.z_mass * left.decay,
              rise >= 0 ? left.w_mass + right.w_mass * fade : left.w_mass * fade + right.w_mass,
-             left.decay * right.decay};
+             faint_as_zero(left.decay * right.decay),
+             faint_as_zero(fade * right.fade)};
     return true;
   }
 
@@ -108,7 +127,11 @@ struct EntropicSort {
     return [=, scale = scale](int64_t offset, double) { return base + offset * scale; };
   }
 
+  // A product that sank into the subnormals would stay there, and slow every later step.
+  static double faint_as_zero(double factor) { return factor < 1e-150 ? 0 : factor; }
+
   double scale, decay;
+  double* fades = nullptr;
 };
 
 // Fills `blocks` and returns their number. With `is_hard`, nothing pools.

@@ -1,4 +1,4 @@
-// A stable sort of one row that holds no NaN, giving both its values and their indices.
+// A stable sort of rows that hold no NaN, giving both their values and their indices.
 //
 // A coarse key and the index share a 32-bit word, so a vector sorts twice as many as it would of
 // exact pairs. The few values that the coarse key cannot tell apart are then put right one by one.
@@ -13,14 +13,22 @@
 namespace gradmark::sorting {
 
 constexpr int64_t kShortRow = 8192;  // its words fit L1, and leave 19 bits for the key
+constexpr int64_t kTinyRow = 64;
+
+// A finite value that is likely to lie near the row's median.
+template <class T>
+T middle_of(const T* values, int64_t length) {
+  const T a = values[length / 4], b = values[length / 2], c = values[length * 3 / 4];
+  const T median = std::max(std::min(a, b), std::min(std::max(a, b), c));
+  return std::isfinite(median) ? median : 0;
+}
 
 // Fills `keys` with numbers from 0 that never fall as the value rises, and returns the largest.
 // They are linear near the row's middle and logarithmic beyond, so outliers cost few bits.
 template <class T>
 uint32_t make_keys(const T* __restrict values, int64_t length, uint32_t* __restrict keys) {
   const T a = values[length / 4], b = values[length / 2], c = values[length * 3 / 4];
-  const T median = std::max(std::min(a, b), std::min(std::max(a, b), c));
-  const T middle = std::isfinite(median) ? median : 0;
+  const T middle = middle_of(values, length);
   const float gap = std::min(std::max({a, b, c}) - middle, middle - std::min({a, b, c}));
   const float knee = gap > 0 && gap < 1e30f ? gap : 0;
   uint32_t lowest = UINT32_MAX, highest = 0;
@@ -46,17 +54,10 @@ void sort_by_radix(const T* values, int64_t length, T* sorted, int32_t* order) {
   for (int64_t i = 0; i < length; ++i) sorted[i] = values[order[i]];
 }
 
+// Reads a row out of the network's lanes, putting right what the coarse key left out of order.
 template <class T>
-void sort_short(const T* values, int length, T* __restrict sorted, int32_t* __restrict order) {
-  Words vectors[kShortRow / kWordLanes];
-  uint32_t* words = reinterpret_cast<uint32_t*>(vectors);
-  const int padded = std::bit_ceil<uint32_t>(std::max(length, kMinVectors * kWordLanes));
-  const int count = padded / kWordLanes, index_bits = std::countr_zero<uint32_t>(padded);
-  const int shift = bits_to_drop(make_keys(values, length, words), 32 - index_bits);
-  for (int i = 0; i < length; ++i) words[i] = words[i] >> shift << index_bits | i;
-  std::fill(words + length, words + padded, UINT32_MAX);
-  sort_words(vectors, count);
-
+GRADMARK_INLINE void read_out(const uint32_t* words, int count, int padded, const T* values,
+                              int length, T* __restrict sorted, int32_t* __restrict order) {
   int moves_left = 2 * length + 256;  // beyond this the values are clustered, and radix is quicker
   T largest = -INFINITY;
   for (int lane = 0, next = 0; next < length; ++lane) {
@@ -75,6 +76,50 @@ void sort_short(const T* values, int length, T* __restrict sorted, int32_t* __re
       }
       sorted[place] = value, order[place] = index;
     }
+  }
+}
+
+template <class T>
+void sort_short(const T* values, int length, T* sorted, int32_t* order) {
+  Words vectors[kShortRow / kWordLanes];
+  uint32_t* words = reinterpret_cast<uint32_t*>(vectors);
+  const int padded = std::bit_ceil<uint32_t>(std::max(length, kMinVectors * kWordLanes));
+  const int count = padded / kWordLanes, index_bits = std::countr_zero<uint32_t>(padded);
+  const int shift = bits_to_drop(make_keys(values, length, words), 32 - index_bits);
+  for (int i = 0; i < length; ++i) words[i] = words[i] >> shift << index_bits | i;
+  std::fill(words + length, words + padded, UINT32_MAX);
+  sort_words(vectors, count);
+  read_out(words, count, padded, values, length, sorted, order);
+}
+
+// A row to each lane: nothing is shuffled, and a tiny row is not padded to fill whole vectors.
+template <class T>
+void sort_side_by_side(const T* values, int rows, int length, T* sorted, int32_t* order) {
+  Words vectors[kTinyRow];
+  uint32_t* words = reinterpret_cast<uint32_t*>(vectors);
+  const int padded = std::bit_ceil<uint32_t>(std::max(length, kMinVectors));
+  std::fill_n(vectors, padded, ~Words{});
+  for (int row = 0; row < rows; ++row) {
+    const T* own = values + row * length;
+    const T middle = middle_of(own, length);
+    for (int i = 0; i < length; ++i) {
+      words[i * kWordLanes + row] = (leading_key(float(own[i] - middle)) & -padded) | i;
+    }
+  }
+  sort_lanes(vectors, padded);
+  for (int row = 0, at = 0; row < rows; ++row, at += length) {
+    read_out(words + row, padded, padded, values + at, length, sorted + at, order + at);
+  }
+}
+
+template <class T>
+void sort_by_insertion(const T* values, int length, T* sorted, int32_t* order) {
+  for (int next = 0; next < length; ++next) {
+    int place = next;
+    for (; place > 0 && values[next] < sorted[place - 1]; --place) {
+      sorted[place] = sorted[place - 1], order[place] = order[place - 1];
+    }
+    sorted[place] = values[next], order[place] = next;
   }
 }
 
@@ -120,9 +165,20 @@ void sort_long(const T* values, int64_t length, T* sorted, int32_t* order) {
 }
 
 template <class T>
-void sort_row(const T* values, int64_t length, T* sorted, int32_t* order) {
-  length <= kShortRow ? sort_short(values, length, sorted, order)
-                      : sort_long(values, length, sorted, order);
+void sort_rows(const T* values, int64_t rows, int64_t length, T* sorted, int32_t* order) {
+  for (int64_t count = 0, at = 0; rows > 0; rows -= count, at += count * length) {
+    const bool fills_lanes = length <= kTinyRow && rows > kWordLanes / 2;
+    count = fills_lanes ? std::min<int64_t>(rows, kWordLanes) : 1;
+    if (fills_lanes) {
+      sort_side_by_side(values + at, count, length, sorted + at, order + at);
+    } else if (length <= 8) {
+      sort_by_insertion(values + at, length, sorted + at, order + at);
+    } else if (length <= kShortRow) {
+      sort_short(values + at, length, sorted + at, order + at);
+    } else {
+      sort_long(values + at, length, sorted + at, order + at);
+    }
+  }
 }
 
 }  // namespace gradmark::sorting
