@@ -2,8 +2,10 @@
 
 import functools
 import importlib
+import os
 import warnings
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 import gradmark
@@ -29,13 +31,32 @@ def cpp(family_file: str, source: str = "bindings.cpp") -> Callable[[], object]:
 
 
 def numba(family: str) -> Callable[[], object]:
-    def load() -> object:
-        try:
-            return importlib.import_module(f"gradmark.ops.{family}.numba_kernels")
-        except ImportError as error:
-            raise gradmark.UnavailableError(f"numba cannot be imported: {error}") from error
+    return functools.partial(_import_kernels, family, "numba")
 
-    return load
+
+@dataclass(frozen=True)
+class Triton:
+    """Loads a family's GPU kernels. They are listed last, so only a call that asks gets them."""
+
+    family: str
+
+    def __call__(self) -> object:
+        return _import_kernels(self.family, "triton")
+
+
+def devices_of(loader: Loader) -> tuple[str, ...] | None:
+    """None for all."""
+    if isinstance(loader, Triton):
+        return ("cuda", "cpu") if os.environ.get("TRITON_INTERPRET") == "1" else ("cuda",)
+    return ("cpu",) if loader else None
+
+
+def _import_kernels(family: str, package: str) -> object:
+    try:
+        return importlib.import_module(f"gradmark.ops.{family}.{package}_kernels")
+    except ImportError as error:
+        advice = "; install it with: pip install 'gradmark[gpu]'" * (package == "triton")
+        raise gradmark.UnavailableError(f"{package} cannot be imported: {error}{advice}") from error
 
 
 def chooser(loaders: Mapping[str, Loader]) -> Chooser:
@@ -63,8 +84,9 @@ def chooser(loaders: Mapping[str, Loader]) -> Chooser:
 def _load(loaders: Mapping[str, Loader], name: str, on_cpu: bool) -> None:
     require_option("implementation", name, list(loaders))
     if loader := loaders[name]:
-        if not on_cpu:
-            raise InapplicableError(f"the {name} implementation runs on the CPU only")
+        if ("cpu" if on_cpu else "cuda") not in (devices_of(loader) or ()):
+            place = "CUDA" if on_cpu else "the CPU"
+            raise InapplicableError(f"the {name} implementation runs on {place} only")
         loader()
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from gradmark import Op
 
-from .choice import Loader
+from .choice import Loader, devices_of
 
 
 def register(
@@ -22,7 +22,7 @@ def register(
     for name in names:
         op.implementation(
             name,
-            devices="cpu" if loaders[name] else None,
-            requires="numba" if name == "numba" else (),
+            devices=devices_of(loaders[name]),
+            requires=name if name in ("numba", "triton") else (),
             lazy=True,
         )(partial(load, name))

@@ -20,6 +20,7 @@ LOADERS = {
     "recompute": None,
     "cpp_lean": _load_aten,
     "cpp_aten": _load_aten,
+    "triton": choice.Triton("piecewise"),
 }
 _choose = choice.chooser(LOADERS)
 
@@ -46,7 +47,7 @@ def piecewise_linear(
     name = _choose(implementation, x.is_cpu)
     if x.shape != shape:
         x = x.expand(shape)
-    if name in ("cpp", "numba"):
+    if name in ("cpp", "numba", "triton"):
         result = fused(x, negative, positive, name)
     elif name in ("eager", "cpp_aten", "cpp_lean"):
         result, _ = apply(Stepwise, x, negative, positive, name)

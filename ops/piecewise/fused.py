@@ -21,14 +21,14 @@ def _batch_forward(kernel: Kernel, info: Any, dims: Any, x: Tensor, *rest: Any) 
 
 _FORWARD = declare(
     "piecewise_forward",
-    ("cpp", "numba"),
+    ("cpp", "numba", "triton"),
     "(Tensor x, Tensor negative, Tensor positive, int inner_dims) -> Tensor",
     lambda x, *rest: empty_like(x),
     _batch_forward,
 )
 _BACKWARD = declare(
     "piecewise_backward",
-    ("cpp", "numba"),
+    ("cpp", "numba", "triton"),
     "(Tensor cotangent, Tensor x, Tensor negative, Tensor positive, int inner_dims)"
     " -> (Tensor, Tensor, Tensor)",
     lambda cotangent, x, negative, positive, _: tuple(map(empty_like, (x, negative, positive))),

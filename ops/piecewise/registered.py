@@ -29,4 +29,4 @@ op = Op(
     params=[{"slopes": "shared"}, {"slopes": "channel"}],
 )
 LADDER = ("eager", "autograd", "cpp_aten", "cpp_lean", "cpp", "numba", "compiled", "recompute")
-register(op, piecewise_linear, LOADERS, *LADDER)
+register(op, piecewise_linear, LOADERS, *LADDER, "triton")

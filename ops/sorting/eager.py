@@ -15,20 +15,27 @@ def inverse_of(strength: float) -> float:
     return min(1 / strength, 1e290) if strength > 0 else 0.0
 
 
+def in_solving_order(
+    values: Tensor, rank: bool, descending: bool, sort: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The rows, their indices, and which rows hold a NaN. Those are solved as zeros."""
+    rows = (-values if descending else values).detach().reshape(-1, values.shape[-1])
+    has_nan = rows.isnan().any(1, keepdim=True)
+    rows = rows.masked_fill(has_nan, 0)
+    if not sort:
+        return rows, torch.arange(rows.shape[1], device=rows.device).expand_as(rows), has_nan
+    rows, order = rows.sort(dim=1, stable=True)
+    return (rows.flip(1), order.flip(1), has_nan) if rank else (rows, order, has_nan)
+
+
 def forward(
     values: Tensor, strength: float, rank: bool, entropic: bool, descending: bool, sort: bool
 ) -> tuple[Tensor, Tensor]:
     if values.numel() == 0:
         return empty_like(values), empty_like(values, torch.int32)
     length = values.shape[-1]
-    rows = (-values if descending else values).detach().reshape(-1, length)
-    has_nan = rows.isnan().any(1, keepdim=True)
-    rows = rows.masked_fill(has_nan, 0)
-    order = torch.arange(length, device=values.device).expand_as(rows)
-    if sort:
-        order = rows.argsort(dim=1, stable=True)
-        order = order.flip(1) if rank else order
-    ordered = rows.gather(1, order).double().reshape(-1)
+    rows, order, has_nan = in_solving_order(values, rank, descending, sort)
+    ordered = rows.double().reshape(-1)
     model = (_Entropic if entropic else _Quadratic)(rank, inverse_of(strength), length)
     flat = torch.arange(len(ordered), device=values.device)
     position = (flat % length).double()

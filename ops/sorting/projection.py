@@ -14,7 +14,12 @@ from .._common.autograd import Function, leave_absent_gradients, needs_graph
 from .._common.kernels import declare, empty_like, supplies
 from . import eager
 
-LOADERS = {"cpp": choice.cpp(__file__), "numba": choice.numba("sorting"), "eager": None}
+LOADERS: dict[str, choice.Loader] = {
+    "cpp": choice.cpp(__file__),
+    "numba": choice.numba("sorting"),
+    "eager": None,
+    "triton": choice.Triton("sorting"),
+}
 choose = choice.chooser(LOADERS)
 
 _FORWARD = declare(
@@ -27,7 +32,7 @@ _FORWARD = declare(
 # `weights` is None for l2. For kl it is the ranks, or for a sort the values.
 _BACKWARD = declare(
     "projection_backward",
-    ("cpp", "numba"),
+    ("cpp", "numba", "triton"),
     "(Tensor cotangent, Tensor plan, Tensor? weights, float strength, bool rank, bool descending)"
     " -> Tensor",
     lambda cotangent, *rest: empty_like(cotangent),

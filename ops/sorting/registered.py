@@ -12,7 +12,7 @@ from .._common.registration import register
 from . import by_column, functions, reference
 from .projection import LOADERS
 
-NAMES = ("eager", "numba", "cpp")
+NAMES = ("eager", "numba", "cpp", "triton")
 
 
 def _normal(shape: tuple[int, ...]) -> tuple[Tensor]:

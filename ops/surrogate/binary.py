@@ -97,10 +97,10 @@ def _call(a: Operand, b: Operand, op: str, sigma: float, implementation: str | N
 # `a` and `b` are None for max_split, which needs neither.
 _BACKWARD = declare(
     "surrogate_binary_backward",
-    ("cpp",),
+    ("cpp", "triton"),
     "(Tensor cotangent, Tensor? a, Tensor? b, str op, float sigma) -> (Tensor, Tensor)",
     lambda cotangent, *rest: (empty_like(cotangent), empty_like(cotangent)),
-)["cpp"]
+)
 
 
 def _gradients(g: Tensor, a: Tensor, b: Tensor, op: str, sigma: float) -> tuple[Tensor, Tensor]:
@@ -130,7 +130,8 @@ class _Binary(Function):
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
-        kernel = _gradients if ctx.implementation == "eager" or needs_graph() else _BACKWARD
+        in_torch = ctx.implementation == "eager" or needs_graph()
+        kernel = _gradients if in_torch else _BACKWARD[ctx.implementation]
         a, b = ctx.saved_tensors
         return *kernel(cotangent, a, b, ctx.op, ctx.sigma), None, None, None
 

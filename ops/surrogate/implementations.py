@@ -14,7 +14,7 @@ LOADERS: dict[str, dict[str, choice.Loader]] = {
     "min_both": _TORCH | _PLAIN,
     "max_split": _FUSED | _TORCH | _PLAIN,
     "max_proportional": _FUSED | _TORCH,
-    "gauss_max": _FUSED | _TORCH | _PLAIN,
+    "gauss_max": _FUSED | _TORCH | _PLAIN | {"triton": choice.Triton("surrogate")},
     "amin_broadcast": _TORCH | _PLAIN,
     "amax_broadcast": _TORCH | _PLAIN,
     "amax_proportional": _FUSED | _TORCH,

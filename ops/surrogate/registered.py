@@ -13,7 +13,7 @@ from .._common.registration import register
 from . import binary, normalize, reductions, reference
 from .implementations import LOADERS
 
-_ORDER = ("eager", "straight_through", "compiled", "cpp")
+_ORDER = ("eager", "straight_through", "compiled", "cpp", "triton")
 
 
 def _add(function: Callable[..., Tensor], operands: int, **defaults: Any) -> None:

@@ -101,7 +101,9 @@ def test_intervals_cover_the_true_ratio(is_paired):
         estimate = (
             estimate_paired(new, old, "total")
             if is_paired
-            else estimate_unpaired(new, old, "total", 0.1)
+            else estimate_unpaired(
+                *([x.median_s("total") for x in side] for side in (new, old)), 0.1
+            )
         )
         interval = estimate.interval(0.05)
         covered += interval.low <= 1.1 <= interval.high

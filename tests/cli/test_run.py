@@ -161,8 +161,8 @@ def test_a_mistake_stops_everything_before_it_starts(project):
 
 def test_list_and_the_built_in_suites_cover_every_op(project):
     ops = project.gradmark("list", "--json").by("op")
-    assert ops["soft_rank"]["implementations"] == ["eager", "numba", "cpp", "torchsort"]
-    cases = project.gradmark("run", "nightly", "quick", "--dry-run", "--json")
+    assert ops["soft_rank"]["implementations"] == ["eager", "numba", "cpp", "triton", "torchsort"]
+    cases = project.gradmark("run", "nightly", "quick", "gpu", "--dry-run", "--json")
     swept = {(op, name) for op, entry in ops.items() for name in entry["implementations"]}
     assert set(cases.by("op", "implementation")) == swept
     assert not (project.root / "results").exists()

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from gradmark.instruments.memory import measure_memory
+from gradmark.instruments.devices.cpu import Cpu
 from gradmark.instruments.problem import Problem
 from gradmark.instruments.workload import Workload
 
@@ -34,7 +34,7 @@ ALLOCATORS = {
 
 def measured(function):
     problem = Problem((torch.randn(MB // 4),), (0,), torch.float32)
-    return measure_memory(Workload(function, problem, seed=0))
+    return Cpu().count_memory(Workload(function, problem, 0, Cpu()))
 
 
 @pytest.mark.parametrize("allocator", ALLOCATORS)

@@ -6,7 +6,7 @@ import pytest
 import gradmark
 from gradmark.loading.store import stored_runs
 from gradmark.vocabulary.case import Case, Params
-from gradmark.vocabulary.records import Interval, Status
+from gradmark.vocabulary.records import Interval, Shard, Status
 from support.records import measurement, write_run
 
 COLUMNS = (
@@ -69,3 +69,16 @@ def test_damaged_and_newer_runs_are_named_and_the_rest_load(tmp_path):
     messages = " ".join(str(each.message) for each in caught)
     assert all(folder.name in messages for folder in folders[:3])
     assert "upgrade gradmark" in messages
+
+
+def test_shards_join_within_a_night_and_keep_their_machines(tmp_path):
+    first, second = ([each] for each in MEASUREMENTS)
+    write_run(tmp_path, first, 0, shard=Shard(1, 2, "k"), machine="a")  # its partner was lost
+    write_run(tmp_path, second, 1, shard=Shard(2, 2, "k"), machine="b")
+    write_run(tmp_path, first, 1.01, shard=Shard(1, 2, "other suite"), machine="a")
+    write_run(tmp_path, first, 1.02, shard=Shard(1, 2, "k"), machine="a")
+    write_run(tmp_path, first, 1.03, shard=Shard(1, 2, "k"), machine="a")
+    runs = [each.read() for each in stored_runs(tmp_path, pytest.fail)]
+    machines = [[run.machine_of(each) for each in run.measurements] for run in runs]
+    assert machines == [["a"], ["b", "a"], ["a"], ["a"]]
+    assert runs[1].environment["machine"] == "a | b"

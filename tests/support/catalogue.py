@@ -36,7 +36,9 @@ class Variant:
 
 
 def own_implementations(op):
-    return [name for name, each in op.implementations.items() if not each.third_party]
+    """Those for the CPU. tests/ops/test_gpu.py covers the Triton kernels."""
+    own = [name for name, each in op.implementations.items() if not each.third_party]
+    return [name for name in own if name != "triton"]
 
 
 def variants(op):

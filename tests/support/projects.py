@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import textwrap
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -41,17 +42,27 @@ class Project:
         return path
 
     def gradmark(self, *arguments, **environment):
-        inherited = {name: value for name, value in os.environ.items() if "GITHUB" not in name}
         done = subprocess.run(
             [*_own_cpu(), *COMMAND, *map(str, arguments)],
             cwd=self.root,
-            env=inherited | environment,
+            env=users_environment() | environment,
             capture_output=True,
             text=True,
             timeout=400,
         )
         assert "Traceback" not in done.stderr, done.stderr
         return Outcome(done.returncode, done.stdout, done.stderr)
+
+    def start(self, *arguments):
+        """The command, left running."""
+        return subprocess.Popen(
+            [*_own_cpu(), *COMMAND, *map(str, arguments)],
+            cwd=self.root,
+            env=users_environment(),
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
 
     def git(self, *arguments):
         identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
@@ -68,6 +79,10 @@ class Project:
         return self.git("rev-parse", "HEAD")
 
 
+def users_environment():
+    return {name: x for name, x in os.environ.items() if not name.startswith(("GITHUB", "TRITON"))}
+
+
 def _own_cpu():
     """gradmark measures on the last CPU that it may use, where parallel tests would all meet."""
     worker = os.environ.get("PYTEST_XDIST_WORKER")
@@ -75,6 +90,14 @@ def _own_cpu():
         return []
     cpus = sorted(os.sched_getaffinity(0))
     return ["taskset", "--cpu-list", str(cpus[int(worker.removeprefix("gw")) % len(cpus)])]
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+    return found
 
 
 def python(code, **environment):

@@ -2,7 +2,7 @@
 
 from datetime import UTC, datetime, timedelta
 
-from gradmark.loading.store import RunWriter
+from gradmark.loading.run_writer import RunWriter
 from gradmark.vocabulary.case import Case
 from gradmark.vocabulary.records import Measurement, ProcessSamples, RunHeader, Status, Turn
 
@@ -18,12 +18,13 @@ def measurement(times=(1e-3,) * 3, case=CASE, status=Status.OK, **fields):
     return Measurement(case, status, processes=tuple(map(process, times)), **fields)
 
 
-def write_run(store, measurements, night=0, seal=True, commit=None, **environment):
+def write_run(store, measurements, night=0, seal=True, commit=None, shard=None, **environment):
     started = datetime(2026, 1, 1, tzinfo=UTC) + timedelta(days=night)
     run_id = f"{started:%Y%m%dT%H%M%S}-{environment.get('machine', 'abcdef')}"
     facts = {"machine": "box", "torch": "2.13.0"} | environment
-    writer = RunWriter(store, RunHeader(run_id, started, ("mine",), commit, False, facts))
-    writer.append(measurements)
-    if seal:
-        writer.seal()
+    header = RunHeader(run_id, started, ("mine",), commit, False, facts, shard=shard)
+    with RunWriter.create(store, header, [each.case for each in measurements]) as writer:
+        writer.append(measurements)
+        if seal:
+            writer.seal()
     return writer.folder

@@ -31,7 +31,8 @@ class Judge:
                 if self.drift is None:
                     estimate = estimate_paired(new.processes, old.processes, phase)
                 else:
-                    estimate = estimate_unpaired(new.processes, old.processes, phase, self.drift)
+                    sides = new.observations_s(phase), old.observations_s(phase)
+                    estimate = estimate_unpaired(*sides, self.drift)
                 rows.append(self.of_estimate(new.case, metric, estimate, before, after))
         for metric in (*SIZES, *ERRORS):
             before, after = getattr(old, metric), getattr(new, metric)
@@ -60,17 +61,20 @@ class Judge:
 
 def diff_runs(old: Run, new: Run, thresholds: Thresholds, drift: float) -> list[Comparison]:
     before, after = ({each.case: each for each in run.measurements} for run in (old, new))
-    shared = [(before[case], after[case]) for case in after if case in before]
+    both = [(before[case], after[case]) for case in after if case in before]
+    shared = [pair for pair in both if old.machine_of(pair[0]) == new.machine_of(pair[1])]
+    moved = {each.case for each, _ in both} - {each.case for each, _ in shared}
     judge = Judge(thresholds, level_for_one_look(len(TIMES) * len(shared)), _drift(shared, drift))
     rows = [
         row
         for case in before | after
         for row in judge.compare(before.get(case, absent(case)), after.get(case, absent(case)))
     ]
-    if old.header.machine == new.header.machine:
-        return rows
     changes = {"verdict": Verdict.INCOMPARABLE, "detectable": None, "reason": "another machine"}
-    return [replace(row, **changes) if row.metric in TIMES else row for row in rows]  # type: ignore[arg-type]
+    return [
+        replace(row, **changes) if row.metric in TIMES and row.case in moved else row  # type: ignore[arg-type]
+        for row in rows
+    ]
 
 
 def absent(case: Case) -> Measurement:

@@ -1,6 +1,7 @@
 """Which implementation wins at a point. Only correct ones are timed, so only they can."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from gradmark.vocabulary.case import Case, by_point
 from gradmark.vocabulary.records import Measurement, Winner
@@ -11,6 +12,21 @@ MEMORY_MARGIN = 1.02
 def winners(measurements: Sequence[Measurement]) -> dict[Case, Winner]:
     points = by_point(measurements, lambda measurement: measurement.case)
     return {point: winner for point, group in points.items() if (winner := fastest(group))}
+
+
+def across_devices(found: Mapping[Case, Winner]) -> list[list[Measurement]]:
+    """For each problem that ran on several devices, the fastest on each, the slowest first."""
+    problems: dict[Case, dict[str, Measurement]] = {}
+    for point, winner in found.items():
+        held = problems.setdefault(replace(point, device="", threads=0), {})
+        rivals = [winner.measurement, held.get(point.device, winner.measurement)]
+        held[point.device] = min(rivals, key=_total_s)
+    several = (held.values() for held in problems.values() if len(held) > 1)
+    return [sorted(each, key=_total_s, reverse=True) for each in several]
+
+
+def _total_s(measurement: Measurement) -> float:
+    return measurement.median_s("total") or 0
 
 
 def fastest(point: Sequence[Measurement]) -> Winner | None:

@@ -67,11 +67,9 @@ def estimate_paired(
     return estimate_mean([paired_log_ratio(*pair, phase) for pair in zip(new, old, strict=True)])
 
 
-def estimate_unpaired(
-    new: Sequence[ProcessSamples], old: Sequence[ProcessSamples], phase: Phase, drift: float
-) -> Estimate:
+def estimate_unpaired(new: Sequence[float], old: Sequence[float], drift: float) -> Estimate:
     """From separate runs. No number of processes shrinks the machine's `drift` between them."""
-    sides = [[math.log(max(each.median_s(phase), 1e-9)) for each in side] for side in (new, old)]
+    sides = [[math.log(max(seconds, 1e-12)) for seconds in side] for side in (new, old)]
     within = sum(statistics.variance(side) / len(side) for side in sides if len(side) > 1)
     variance = max(drift, MIN_SPREAD) ** 2 + within
     # Satterthwaite's degrees of freedom.

@@ -35,7 +35,6 @@ def check(
 
     Example: gradmark check soft_rank -i cpp
     """
-    from gradmark.execution.discovery import discover, survey
     from gradmark.execution.examiner import probe_names
     from gradmark.execution.interpreters import Interpreters
     from gradmark.loading.axes import parse_device
@@ -43,6 +42,7 @@ def check(
     from gradmark.presentation import console, reviews, run_table
     from gradmark.workflows import targets as chooser
     from gradmark.workflows.check import Checker
+    from gradmark.workflows.plan import prepare
 
     project, settings = open_project(timeout=timeout, seed=seed)
     try:
@@ -58,11 +58,10 @@ def check(
             if name not in every:
                 raise GradmarkError(unknown("probe", name, every))
         wanted = {*(probe or default), *["compile"] * with_compile}
-        catalogue = discover(interpreters, project, settings.timeout, files)
-        chosen, done = chooser.choose(project, catalogue, request)
-        _, obstacles = survey(interpreters, [device])
+        plan = prepare(project, settings, interpreters, files).with_devices([device])
+        chosen, done = chooser.choose(project, plan.catalogue, request)
         probes = [name for name in every if name in wanted]
-        pending = Checker(project, settings, interpreters, probes, obstacles).review_all(chosen)
+        pending = Checker(plan, probes).review_all(chosen)
         results = []
         for review in itertools.chain(done, pending):
             results.append(review)

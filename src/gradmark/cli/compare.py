@@ -39,6 +39,7 @@ def compare(
     budget: options.CompareBudget = None,
     timeout: options.Timeout = None,
     allocator: options.Allocator = None,
+    l2: options.L2 = None,
     results: options.Results = None,
     report: options.Reports = None,
     json: options.Json = False,
@@ -60,6 +61,7 @@ def compare(
         compare_budget=budget,
         timeout=timeout,
         allocator=allocator,
+        l2=l2,
         results=results,
     )
     options.require_report_paths(report)

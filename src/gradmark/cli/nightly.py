@@ -26,6 +26,7 @@ def nightly(
     build: options.Build = None,
     threshold: options.Threshold = None,
     timeout: options.Timeout = None,
+    cluster: options.ClusterAddress = None,
     results: options.Results = None,
     json: options.Json = False,
 ) -> None:
@@ -34,12 +35,14 @@ def nightly(
     Example: GRADMARK_NOTIFY=slack://... gradmark nightly
     """
     from gradmark.loading.alert_log import AlertLog
+    from gradmark.loading.files import write_text
     from gradmark.loading.secrets import notification_urls
     from gradmark.loading.suites import read_suites
     from gradmark.presentation.console import progress_bar, warn
     from gradmark.presentation.junit import junit_xml
     from gradmark.workflows import nightly as workflow
     from gradmark.workflows import notify, reporting
+    from gradmark.workflows.sharing import connected
 
     try:
         project, settings = open_project(
@@ -50,9 +53,9 @@ def nightly(
         chosen = read_suites(
             project, suites or ([] if own and "nightly" not in own else ["nightly"])
         )
-        with workflow.store_to_itself(settings.store, warn):
+        with workflow.store_to_itself(settings.store, warn), connected(cluster, settings) as remote:
             log = AlertLog(settings.store, warn)
-            night = workflow.nightly(project, settings, chosen, log, progress_bar, warn)
+            night = workflow.nightly(project, settings, chosen, log, progress_bar, warn, remote)
             notify.notify(notification_urls(), log, warn)
     except GradmarkError as error:
         notify.notify_of_failure(notification_urls(), str(error), warn)
@@ -69,7 +72,7 @@ def nightly(
     if summary := os.environ.get("GITHUB_STEP_SUMMARY"):
         reporting.append_summary(page, summary)
     if junit:
-        reporting.write_text(junit, junit_xml(night.run, night.notes.alerts))
+        write_text(junit, junit_xml(night.run, night.notes.alerts))
     raise Exit(_exit_code(night))
 
 

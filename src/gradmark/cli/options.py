@@ -40,6 +40,17 @@ Allocator = Annotated[
     str | None,
     Option("--allocator", metavar="pinned|system", help="With system, page faults count too."),
 ]
+L2 = Annotated[
+    str | None,
+    Option("--l2", metavar="flush|warm", help="On CUDA, between samples. Default: flush."),
+]
+MemoryLimit = Annotated[
+    str | None, Option("--memory-limit", metavar="8GB", help="For each case. Default: half of RAM.")
+]
+ClusterAddress = Annotated[
+    str | None,
+    Option("--cluster", metavar="ADDRESS", help="Measure on this Dask scheduler's workers."),
+]
 Seed = Annotated[int | None, Option("--seed", metavar="N", help="For the inputs. Default: 0.")]
 Suites = Annotated[
     list[str] | None, Option("--suite", metavar="SUITE", help="Default: your own, or else quick.")

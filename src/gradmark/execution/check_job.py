@@ -7,10 +7,11 @@ import torch
 
 from gradmark.execution.jobs import set_threads
 from gradmark.execution.protocol import Assignment, CaseError
-from gradmark.execution.system import pin_allocator
+from gradmark.execution.system import limit_memory, pin_allocator
 from gradmark.instruments.checking.examination import Examination
 from gradmark.instruments.checking.registered import subject_for
 from gradmark.instruments.checking.trial import NoEvidenceError, RaisedError
+from gradmark.instruments.devices import device_for
 from gradmark.instruments.probes import DEFAULT, PROBES
 from gradmark.loading.registry import enter_project, find_op
 from gradmark.vocabulary.errors import UnavailableError, describe_exception
@@ -32,7 +33,11 @@ class CheckJob:
         pin_allocator()
         enter_project(assignment.project)
         self._op = find_op(assignment.case.op, assignment.files)
+        self._device = device_for(assignment.case.device)
+        self._device.select()
         self._op.implementations[assignment.case.implementation].resolve()
+        if assignment.case.device == "cpu":
+            limit_memory(assignment.memory_limit)
 
     def begin(self, probes: Sequence[str]) -> float:
         """Make the first call, and return how long that took."""
@@ -61,4 +66,9 @@ class CheckJob:
         return (step.probe, step.description) if step else None
 
     def run_step(self) -> Finding | None:
-        return self._examination.run_step()
+        finding = self._examination.run_step()
+        try:
+            self._device.synchronize()
+        except RuntimeError as error:  # after an illegal access, nothing in this process works
+            raise CaseError(Status.CRASHED, describe_exception(error)) from None
+        return finding

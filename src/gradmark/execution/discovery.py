@@ -11,8 +11,7 @@ from gradmark.vocabulary.catalogue import BrokenFile, Catalogue, OpFile
 from gradmark.vocabulary.errors import GradmarkError
 from gradmark.vocabulary.records import Environment
 
-# An import may compile C++, and one that is always cut short would never reach the cache.
-MIN_LOAD_TIMEOUT = 60.0
+START_TIMEOUT = 120.0
 
 
 def discover(
@@ -21,14 +20,13 @@ def discover(
     """The project's ops, and those in `files`. A file that fails costs only its own ops."""
     pending = list(dict.fromkeys([*project.op_files(), *files]))
     broken = []
-    timeout = max(timeout, MIN_LOAD_TIMEOUT)
     while True:
         # A new worker after each failure, since a failed import leaves half of itself behind.
         with Worker(interpreters) as worker:
             ask(worker, "gradmark.loading.registry:Scanner", project)
             for file in pending:
                 try:
-                    worker.call("scan", file, timeout=timeout, doing="importing it")
+                    worker.load("scan", file, timeout=timeout, doing="importing it")
                 except CaseError as error:
                     broken.append(BrokenFile(file, error.reason))
                     pending.remove(file)
@@ -51,6 +49,6 @@ def survey(
 
 def ask(worker: Worker, name: str, *arguments: object) -> Any:
     try:
-        return worker.call(name, *arguments, timeout=MIN_LOAD_TIMEOUT, doing="starting up")
+        return worker.call(name, *arguments, timeout=START_TIMEOUT, doing="starting up")
     except CaseError as error:
         raise GradmarkError(f"a worker failed before any case began: {error.reason}") from None

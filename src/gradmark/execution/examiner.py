@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from functools import partial
 
-from gradmark.execution.discovery import MIN_LOAD_TIMEOUT, ask
+from gradmark.execution.discovery import ask
 from gradmark.execution.interpreters import Interpreters
 from gradmark.execution.protocol import Assignment, CaseError
-from gradmark.execution.worker import Worker
+from gradmark.execution.worker import MIN_BUILD_TIMEOUT, Worker
 from gradmark.vocabulary.findings import Finding
 
 # A trial is about as large as the first call, but may have to compile for a new dtype.
@@ -26,9 +26,10 @@ def examine(
     while remaining:
         probe, where = "", ""
         with Worker(interpreters, slot) as worker:
-            call = partial(worker.call, timeout=max(timeout, MIN_LOAD_TIMEOUT))
+            call = partial(worker.call, timeout=max(timeout, MIN_BUILD_TIMEOUT))
             try:
-                call("gradmark.execution.check_job:CheckJob", assignment, doing="loading")
+                job = "gradmark.execution.check_job:CheckJob"
+                worker.load(job, assignment, timeout=timeout, doing="loading")
                 first_call_s = call(
                     "begin",
                     remaining,

@@ -5,7 +5,7 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import send_handle
@@ -22,14 +22,16 @@ _ENVIRONMENT = {
     "OPENBLAS_NUM_THREADS": "1",
     "TORCHINDUCTOR_COMPILE_THREADS": "1",
     "OBJC_DISABLE_INITIALIZE_FORK_SAFETY": "YES",
+    # Or a preloaded module that asks whether CUDA is available would start its driver.
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
 }
 
 
 class Interpreter:
     """One fork server. It starts in the background, and again if it dies."""
 
-    def __init__(self, python: str) -> None:
-        self._python = python
+    def __init__(self, python: str, environment: Mapping[str, str]) -> None:
+        self._python, self._environment = python, environment
         self._start()
 
     def fork(self, channel: int, errors: int) -> int:
@@ -83,7 +85,10 @@ class Interpreter:
         self._log.close()
 
     def _start(self) -> None:
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        try:
+            self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        except OSError as error:
+            raise GradmarkError(f"cannot make a temporary file: {error.strerror}") from None
         ours, theirs = socket.socketpair()
         with theirs:
             self._connection = Connection(ours.detach())
@@ -91,7 +96,7 @@ class Interpreter:
                 self._process = subprocess.Popen(
                     [self._python, "-P", str(_BOOTSTRAP), str(theirs.fileno())],
                     pass_fds=[theirs.fileno()],
-                    env=without_secrets(os.environ) | _ENVIRONMENT,
+                    env=without_secrets(self._environment) | _ENVIRONMENT,
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.DEVNULL,
                     stderr=self._log,
@@ -112,9 +117,11 @@ class Interpreter:
 class Interpreters:
     """Several fork servers, because one's workers all share its address layout and hash seed."""
 
-    def __init__(self, count: int, python: str = sys.executable) -> None:
+    def __init__(
+        self, count: int, python: str = sys.executable, environment: Mapping[str, str] = os.environ
+    ) -> None:
         self.python = python
-        self._members = [Interpreter(python) for _ in range(count)]
+        self._members = [Interpreter(python, environment) for _ in range(count)]
         self._wanted: dict[str, None] = {}
 
     def __getitem__(self, round_number: int) -> Interpreter:

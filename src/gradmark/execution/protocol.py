@@ -6,6 +6,7 @@ from typing import Any
 from gradmark.loading.project import Project
 from gradmark.vocabulary.case import Case
 from gradmark.vocabulary.catalogue import OpFile
+from gradmark.vocabulary.errors import UnavailableError, describe_exception
 from gradmark.vocabulary.records import Status
 
 # Slow to import and safe to fork after. Once a worker has needed one, the servers load it.
@@ -18,6 +19,8 @@ PRELOADABLE = (
     "torch._inductor.compile_fx",
 )
 
+MAX_GPU_WORKERS = 4  # alive at once: each holds a context of some hundreds of MB on the card
+
 
 class CaseError(Exception):
     """A case ended early. It becomes a record with this status and reason."""
@@ -26,6 +29,14 @@ class CaseError(Exception):
         super().__init__(status, reason)
         self.status = status
         self.reason = reason
+
+    @classmethod
+    def of(cls, error: BaseException) -> "CaseError":
+        if isinstance(error, CaseError):
+            return error
+        if isinstance(error, UnavailableError):
+            return cls(Status.SKIPPED, str(error))
+        return cls(Status.ERROR, describe_exception(error))
 
 
 @dataclass(frozen=True)
@@ -51,6 +62,8 @@ class Assignment:
     case: Case
     seed: int
     pin_allocator: bool
+    flush_l2: bool
+    memory_limit: int  # bytes
 
 
 @dataclass(frozen=True)

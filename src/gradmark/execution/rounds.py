@@ -1,8 +1,10 @@
 """Whatever is compared takes turns."""
 
+import math
 from collections.abc import Sequence
 
 from gradmark.execution.contender import Contender
+from gradmark.execution.protocol import MAX_GPU_WORKERS
 
 SECONDS_PER_PROCESS = 0.03
 MIN_TURNS = 2
@@ -15,9 +17,16 @@ def run_round(contenders: Sequence[Contender], round_number: int) -> None:
     if not running:
         return
     for contender in running:
-        contender.interpreters.settle()
+        contender.settle()
     shift = round_number // 2 % len(running)
     order = (running[shift:] + running[:shift])[:: -1 if round_number % 2 else 1]
+    is_on_cpu = running[0].measurement.case.device == "cpu"
+    heats = 1 if is_on_cpu else math.ceil(len(order) / MAX_GPU_WORKERS)
+    for heat in range(heats):
+        _take_turns(order[heat::heats], round_number)
+
+
+def _take_turns(order: Sequence[Contender], round_number: int) -> None:
     try:
         for contender in order:
             contender.join_round(round_number)

@@ -2,12 +2,14 @@
 
 import ctypes
 import os
+import re
+import resource
 import signal
 import sys
 from contextlib import suppress
 from pathlib import Path
 
-from gradmark.loading.machine import has_glibc, usable_cpus
+from gradmark.loading.machine import has_glibc, read_system_file, usable_cpus
 
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD = -1
@@ -42,3 +44,13 @@ def pin_allocator() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def limit_memory(more_bytes: int) -> None:
+    """Have an allocation fail at once if it takes this process that far beyond what it holds."""
+    held = re.search(r"VmData:\s*(\d+) kB", read_system_file("/proc/self/status") or "")
+    if held:
+        soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+        limit = int(held[1]) * 1024 + more_bytes
+        if soft == resource.RLIM_INFINITY or limit < soft:
+            resource.setrlimit(resource.RLIMIT_DATA, (limit, hard))

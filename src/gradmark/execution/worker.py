@@ -9,11 +9,15 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, Self
 
+import psutil
+
 from gradmark.execution.interpreters import Interpreters
 from gradmark.execution.protocol import CaseError, Reply, Request
 from gradmark.execution.system import signal_group
 from gradmark.vocabulary.records import Status
 
+MIN_LOAD_TIMEOUT = 15.0
+MIN_BUILD_TIMEOUT = 120.0
 _KEPT_ERROR_BYTES = 16_384
 
 
@@ -33,13 +37,23 @@ class Worker:
         self._last_output = b""
         self._exit_code: int | None = None
 
-    def call(self, name: str, *arguments: object, timeout: float, doing: str) -> Any:
+    def load(self, name: str, *arguments: object, timeout: float, doing: str) -> Any:
+        """As `call`, for a request that imports. A build cut short would never reach the cache."""
+        limit = max(timeout, MIN_LOAD_TIMEOUT)
+        return self.call(name, *arguments, timeout=limit, doing=doing, may_build=True)
+
+    def call(
+        self, name: str, *arguments: object, timeout: float, doing: str, may_build: bool = False
+    ) -> Any:
         """Let the worker run for one request. `doing` completes "timed out while ..."."""
-        self._last_output = b""
+        self._last_output, start = b"", time.monotonic()
         try:
             self._connection.send(Request(name, arguments))
             signal_group(self._pid, signal.SIGCONT)
-            if not self._wait_for_reply(time.monotonic() + timeout):
+            while not self._wait_for_reply(start + timeout):
+                if may_build and timeout < MIN_BUILD_TIMEOUT and self._has_children():
+                    timeout += MIN_LOAD_TIMEOUT
+                    continue
                 self.close()
                 raise CaseError(Status.TIMEOUT, f"no answer within {timeout:g} s while {doing}")
             reply: Reply = self._connection.recv()
@@ -66,6 +80,11 @@ class Worker:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _has_children(self) -> bool:
+        with suppress(psutil.Error):
+            return bool(psutil.Process(self._pid).children())
+        return False
 
     def _wait_for_reply(self, deadline: float) -> bool:
         sources: list[Any] = [self._connection, self._errors]

@@ -8,8 +8,6 @@ from multiprocessing.connection import Connection
 
 from gradmark.execution.protocol import PRELOADABLE, CaseError, Reply, Request
 from gradmark.execution.system import volunteer_for_oom_kill
-from gradmark.vocabulary.errors import UnavailableError, describe_exception
-from gradmark.vocabulary.records import Status
 
 
 def serve(descriptor: int) -> None:
@@ -27,10 +25,8 @@ def serve(descriptor: int) -> None:
                 job, value = pkgutil.resolve_name(request.name)(*request.arguments), None
             else:
                 value = getattr(job, request.name)(*request.arguments)
-        except CaseError as error:
-            value = error
-        except UnavailableError as error:
-            value = CaseError(Status.SKIPPED, str(error))
         except BaseException as error:  # an op may call sys.exit
-            value = CaseError(Status.ERROR, describe_exception(error))
+            value = CaseError.of(error)
+        if connection.closed:  # this is a process that the op forked, and it has come back here
+            os._exit(0)
         connection.send(Reply(value, tuple(name for name in PRELOADABLE if name in sys.modules)))

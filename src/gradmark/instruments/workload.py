@@ -3,11 +3,11 @@
 import gc
 import resource
 import time
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+from gradmark.instruments.devices.interface import Device, Outputs, Sample
 from gradmark.instruments.problem import Problem, as_outputs, fresh_cotangents, make_cotangents
 from gradmark.vocabulary.op import Function
 from gradmark.vocabulary.records import Turn
@@ -24,26 +24,26 @@ MAX_REPEAT_NS = 2_000_000_000
 class Workload:
     """Making one makes the function's first call, whose time is kept apart."""
 
-    def __init__(self, function: Function, problem: Problem, seed: int) -> None:
+    def __init__(self, function: Function, problem: Problem, seed: int, device: Device) -> None:
         self._function = function
         self._arguments = problem.fresh()
         self._variables = [self._arguments[position] for position in problem.differentiated]
-        self._now = _clock(problem.device)
-        start = self._now()
+        self.device = device
+        start = self._when_idle()
         outputs = as_outputs(self.forward())
-        forward_ns = self._now() - start
+        forward_ns = self._when_idle() - start
         cotangents = fresh_cotangents(make_cotangents(outputs, problem.dtype, seed), outputs)
         self._ends = [index for index, output in enumerate(outputs) if output.requires_grad]
         self._cotangents = [each for index in self._ends if (each := cotangents[index]) is not None]
-        start = self._now()
+        start = self._when_idle()
         self.backward(outputs)
-        self.first_call_s = (forward_ns + self._now() - start) / 1e9
+        self.first_call_s = (forward_ns + self._when_idle() - start) / 1e9
         self._iteration_ns = self._repeats_left = self._repeated_ns = 0
 
-    def forward(self) -> Tensor | tuple[Tensor, ...]:
+    def forward(self) -> Outputs:
         return self._function(*self._arguments)  # type: ignore[no-any-return]
 
-    def backward(self, outputs: Tensor | tuple[Tensor, ...]) -> object:
+    def backward(self, outputs: Outputs) -> object:
         if not self._ends:
             return None
         ends = outputs if isinstance(outputs, Tensor) else [outputs[index] for index in self._ends]
@@ -54,7 +54,7 @@ class Workload:
         self._repeats_left = MAX_REPEATS if discard_page_faults else 0
         spent = 0
         for _ in range(3):
-            self._iteration_ns = sum(self._time_iteration())
+            self._iteration_ns = self._time_iteration().total_ns
             spent += self._iteration_ns
             if spent > 15 * TURN_NS:
                 break
@@ -65,46 +65,30 @@ class Workload:
         try:
             if self._iteration_ns < TURN_NS:
                 self._time_iteration()  # refills the caches that the other workers emptied
-            deadline = self._now() + TURN_NS
+            deadline = time.perf_counter_ns() + TURN_NS
             samples = [self._time_iteration()]
-            while len(samples) < MAX_TURN_SAMPLES and self._now() < deadline:
+            while len(samples) < MAX_TURN_SAMPLES and time.perf_counter_ns() < deadline:
                 samples.append(self._time_iteration())
         finally:
             gc.enable()
-        self._iteration_ns = min(map(sum, samples))
-        return Turn(*zip(*samples, strict=True))
+        self._iteration_ns = min(sample.total_ns for sample in samples)
+        forward_ns, backward_ns, host_ns = zip(*samples, strict=True)
+        return Turn(forward_ns, backward_ns, () if None in host_ns else host_ns)
 
-    def _time_iteration(self) -> tuple[int, int]:
+    def _time_iteration(self) -> Sample:
         while self._repeats_left and self._repeated_ns < MAX_REPEAT_NS:
             faults = _page_faults()
-            sample = self._iterate()
+            sample = self.device.time(self)
             if _page_faults() - faults <= MAX_PAGE_FAULTS:
                 return sample
             self._repeats_left -= 1
-            self._repeated_ns += sum(sample)
-        return self._iterate()
+            self._repeated_ns += sample.total_ns
+        return self.device.time(self)
 
-    def _iterate(self) -> tuple[int, int]:
-        start = self._now()
-        outputs = self.forward()
-        middle = self._now()
-        gradients = self.backward(outputs)
-        end = self._now()
-        del gradients  # held until now, so that freeing them is not timed
-        return middle - start, end - middle
+    def _when_idle(self) -> int:
+        self.device.synchronize()
+        return time.perf_counter_ns()
 
 
 def _page_faults() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-
-
-def _clock(device: torch.device) -> Callable[[], int]:
-    if device.type == "cpu":
-        return time.perf_counter_ns
-    synchronize = torch.get_device_module(device.type).synchronize
-
-    def after_queued_work() -> int:
-        synchronize()
-        return time.perf_counter_ns()
-
-    return after_queued_work

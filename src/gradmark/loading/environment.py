@@ -1,4 +1,4 @@
-"""Describes the machine and the software that a run was measured with. This runs in a worker."""
+"""Describes the machine and the software that a run was measured with."""
 
 import hashlib
 import importlib.metadata
@@ -16,22 +16,32 @@ from gradmark.vocabulary.errors import UnavailableError
 from gradmark.vocabulary.records import Environment
 
 # Only these variables are recorded: any other may hold a secret.
-_VARIABLES = ("OMP_WAIT_POLICY", "OMP_PROC_BIND", "GOMP_SPINCOUNT", "NUMBA_THREADING_LAYER")
+_VARIABLES = (
+    "OMP_WAIT_POLICY",
+    "OMP_PROC_BIND",
+    "GOMP_SPINCOUNT",
+    "NUMBA_THREADING_LAYER",
+    "NVIDIA_TF32_OVERRIDE",
+    "PYTORCH_CUDA_ALLOC_CONF",
+    "TRITON_INTERPRET",
+)
 
 
-def describe_environment() -> Environment:
+def describe_environment(devices: Environment) -> Environment:
+    """`devices` is what the accelerators say of themselves."""
     memory_gib = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
     hardware = {
         "cpu": machine.cpu_model(),
         "cpus": str(len(machine.usable_cpus())),
         "memory": f"{memory_gib:.0f} GiB",
-        "gpu": ", ".join(map(torch.cuda.get_device_name, range(torch.cuda.device_count()))),
+        "gpu": devices.get("gpu", ""),
     }
     fingerprint = hashlib.sha256(repr(hardware).encode()).hexdigest()[:6]
     facts = {
         # Named after the hardware, because a host name may name a person, and changes on CI.
         "machine": f"{platform.machine()}-{fingerprint}",
         **hardware,
+        **devices,
         "cpu_capability": torch.backends.cpu.get_cpu_capability(),
         "cpu_governor": machine.cpu_governor(),
         "system": f"{platform.system()} {platform.release()}",
@@ -42,24 +52,13 @@ def describe_environment() -> Environment:
         "torch_threading": _threading_backend(),
         **{name: os.environ.get(name) for name in _VARIABLES},
     }
-    for package in ("numpy", "numba"):
+    for package in ("numpy", "numba", *["triton"] * ("gpu" in devices)):
         with suppress(importlib.metadata.PackageNotFoundError):
             facts[package] = importlib.metadata.version(package)
     with suppress(UnavailableError):
         compiler = find_compiler()
         facts |= {"compiler": compiler.version, "compiler_flags": " ".join(compiler.flags)}
     return {name: value for name, value in facts.items() if value}
-
-
-def device_obstacle(name: str) -> str | None:
-    """Why this device cannot be used, if it cannot."""
-    device = torch.device(name)
-    module = torch.get_device_module(device.type)
-    if not module.is_available():
-        return f"no {device.type} device is available to torch {torch.__version__}"
-    if device.index is not None and device.index >= module.device_count():
-        return f"there is no {name}: this machine has {module.device_count()}"
-    return None
 
 
 def _threading_backend() -> str | None:

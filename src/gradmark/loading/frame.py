@@ -1,21 +1,23 @@
-"""`gradmark.load`: the store as a pandas DataFrame."""
+"""Measurements as a pandas DataFrame."""
 
 import os
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 
 import pandas as pd
 import pyarrow as pa
 
-from gradmark.loading.rows import SCHEMA
+from gradmark.loading.rows import SCHEMA, SUMMARY, to_summary
+from gradmark.loading.series import headers_by_row
 from gradmark.loading.store import stored_runs
 from gradmark.vocabulary.errors import GradmarkError
+from gradmark.vocabulary.records import ISOLATED, Run, RunHeader
 
-_RUN_FIELDS = [
-    pa.field("run_id", pa.string()),
-    pa.field("started", pa.timestamp("us", "UTC")),
-    pa.field("commit", pa.string()),
-]
+_BEFORE = pa.schema(
+    {"run_id": pa.string(), "started": pa.timestamp("us", "UTC"), "commit": pa.string()}
+)
+_AFTER = pa.schema({"machine": pa.string(), "method": pa.string()})
 
 
 def load(results: str | os.PathLike[str] = "results", *, samples: bool = False) -> pd.DataFrame:
@@ -28,21 +30,38 @@ def load(results: str | os.PathLike[str] = "results", *, samples: bool = False) 
         results: The store's folder.
         samples: Add a `samples` column, with the raw timings of each process and turn.
     """
-    columns = [name for name in SCHEMA.names if samples or name != "samples"]
-    tables = [pa.schema([*_RUN_FIELDS, *map(SCHEMA.field, columns)]).empty_table()]
+    columns = [*SUMMARY, *["samples"] * samples]
+    tables = [pa.schema([*_BEFORE, *map(SCHEMA.field, columns), *_AFTER]).empty_table()]
     problems: list[str] = []
-    for run in stored_runs(Path(results), problems.append):
+    for run in stored_runs(Path(results).expanduser(), problems.append):
         try:
-            table = run.table(columns)
+            table = run.table([*columns, "environment"])
+            tables.append(_with_headers(table.select(columns), *headers_by_row(run, table)))
         except GradmarkError as error:
             problems.append(str(error))
-            continue
-        for position, field in enumerate(_RUN_FIELDS):
-            value = pa.scalar(getattr(run.header, field.name), field.type)
-            table = table.add_column(position, field, pa.repeat(value, len(table)))
-        tables.append(table)
     for problem in problems:
         warnings.warn(problem, stacklevel=2)
-    frame: pd.DataFrame = pa.concat_tables(tables).to_pandas()
+    return _to_pandas(pa.concat_tables(tables))
+
+
+def to_frame(run: Run) -> pd.DataFrame:
+    """What `load` would give for this run alone."""
+    rows = list(map(to_summary, run.measurements))
+    table = pa.Table.from_pylist(rows, pa.schema(map(SCHEMA.field, SUMMARY)))
+    return _to_pandas(_with_headers(table, [run.header], [0] * len(rows)))
+
+
+def _with_headers(table: pa.Table, headers: Sequence[RunHeader], places: object) -> pa.Table:
+    facts = [{"method": ISOLATED, **header.environment, **vars(header)} for header in headers]
+    before, after = (
+        pa.Table.from_pylist(facts, schema).take(pa.array(places, pa.int32()))
+        for schema in (_BEFORE, _AFTER)
+    )
+    schema = pa.schema([*_BEFORE, *table.schema, *_AFTER])
+    return pa.Table.from_arrays([*before.columns, *table.columns, *after.columns], schema=schema)
+
+
+def _to_pandas(table: pa.Table) -> pd.DataFrame:
+    frame: pd.DataFrame = table.to_pandas()
     frame["shape"] = pd.Series([tuple(shape.tolist()) for shape in frame["shape"]], dtype=object)
     return frame

@@ -33,6 +33,14 @@ def cpu_quota(cgroup: str = "/sys/fs/cgroup") -> float | None:
     return int(quota) / int(period) if quota.isdigit() and period.isdigit() else None
 
 
+def memory_bytes(cgroup: str = "/sys/fs/cgroup") -> int:
+    """The machine's memory, or a container's share of it."""
+    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    files = (f"{cgroup}/memory.max", f"{cgroup}/memory/memory.limit_in_bytes")
+    limits = (read_system_file(file) or "" for file in files)
+    return min([physical, *(int(limit) for limit in limits if limit.isdigit())])
+
+
 @functools.cache
 def has_glibc() -> bool:
     return platform.libc_ver()[0] == "glibc"

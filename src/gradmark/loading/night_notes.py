@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from gradmark.loading.store import reading, write_whole, writing
+from gradmark.loading.files import reading, write_whole, writing
 from gradmark.vocabulary.alerts import Alert, NightNotes
 from gradmark.vocabulary.comparisons import Comparison
 from gradmark.vocabulary.findings import Finding, Review

@@ -1,12 +1,22 @@
 """A measurement as a row of the store, and back."""
 
+import functools
+import json
 from collections.abc import Mapping
 from typing import Any
 
 import pyarrow as pa
 
 from gradmark.vocabulary.case import Case
-from gradmark.vocabulary.records import PHASES, Interval, Measurement, ProcessSamples, Status, Turn
+from gradmark.vocabulary.records import (
+    PHASES,
+    Environment,
+    Interval,
+    Measurement,
+    ProcessSamples,
+    Status,
+    Turn,
+)
 
 Row = Mapping[str, Any]
 
@@ -37,9 +47,13 @@ SCHEMA = pa.schema(
         "speedup": pa.float64(),
         "speedup_low": pa.float64(),
         "speedup_high": pa.float64(),
+        "host_s": pa.float64(),
+        "environment": pa.string(),  # JSON; null for the run's own
         "samples": pa.list_(_PROCESS),
     }
 )
+IDENTITY = ("op", "implementation", "shape", "dtype", "device", "threads", "params")
+SUMMARY = [name for name in SCHEMA.names if name not in ("environment", "samples")]
 _PLAIN_FIELDS = (
     "reason",
     "third_party",
@@ -49,12 +63,13 @@ _PLAIN_FIELDS = (
     "value_error",
     "grad_error",
     "baseline",
+    "host_s",
 )
 
 
-def to_row(measurement: Measurement, samples: bool = True) -> Row:
+def to_summary(measurement: Measurement) -> Row:
     speedup = measurement.speedup
-    row = {
+    return {
         **measurement.case.to_json(),
         "params": measurement.case.params.text,
         "status": measurement.status.value,
@@ -65,23 +80,40 @@ def to_row(measurement: Measurement, samples: bool = True) -> Row:
         "speedup_low": speedup and speedup.low,
         "speedup_high": speedup and speedup.high,
     }
-    if samples:
-        row["samples"] = [
-            {"first_call_s": process.first_call_s, "turns": [vars(turn) for turn in process.turns]}
-            for process in measurement.processes
-        ]
-    return row
+
+
+def to_row(measurement: Measurement, usual: Environment) -> Row:
+    """`usual` is the run's environment, which rows do not repeat."""
+    own = measurement.environment
+    return {
+        **to_summary(measurement),
+        "environment": None if own in (None, usual) else json.dumps(own),
+        "samples": list(map(_samples, measurement.processes)),
+    }
 
 
 def from_row(row: Row) -> Measurement:
     speedup = row["speedup"] and Interval(row["speedup"], row["speedup_low"], row["speedup_high"])
+    processes = tuple(map(_process, row.get("samples") or ()))
     return Measurement(
         Case.from_json(row),
         Status(row["status"]),
-        processes=tuple(map(_process, row.get("samples", ()))),
+        processes=processes,
         speedup=speedup,
+        reported_s=None if processes else row["total_s"],
+        environment=parse_environment(row["environment"]) if row["environment"] else None,
         **{name: row[name] for name in _PLAIN_FIELDS},
     )
+
+
+@functools.lru_cache(1024)
+def parse_environment(text: str) -> Environment:
+    return {str(name): str(value) for name, value in dict(json.loads(text)).items()}
+
+
+def _samples(process: ProcessSamples) -> Row:
+    turns = [{"forward_ns": x.forward_ns, "backward_ns": x.backward_ns} for x in process.turns]
+    return {"first_call_s": process.first_call_s, "turns": turns}
 
 
 def _process(row: Row) -> ProcessSamples:

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, ByteSize, Field, TypeAdapter
 
 from gradmark.loading.project import Project
 from gradmark.loading.thresholds import parse_overrides, parse_share, threshold_for
@@ -12,6 +12,21 @@ from gradmark.vocabulary.case import Case
 
 Share = Annotated[float, BeforeValidator(parse_share)]
 Seconds = Annotated[float, Field(gt=0, le=10**6)]
+AnyCase = BeforeValidator(
+    lambda given: given.strip().casefold() if isinstance(given, str) else given
+)
+
+
+def _parse_bytes(given: object) -> int | None:
+    if given is None:
+        return None
+    try:
+        size = int(TypeAdapter(ByteSize).validate_python(given))
+    except (ValueError, OverflowError):
+        size = 0
+    if not 10**6 <= size < 2**62:
+        raise ValueError(f'expected a size of at least 1 MB, such as "8GB", not {given!r:.60}')
+    return size
 
 
 class Settings(Table):
@@ -20,7 +35,9 @@ class Settings(Table):
     timeout: Seconds = 120.0
     budget: Seconds = 0.45
     interpreters: Annotated[int, Field(ge=1, le=16)] = 3
-    allocator: Literal["pinned", "system"] = "pinned"
+    allocator: Annotated[Literal["pinned", "system"], AnyCase] = "pinned"
+    l2: Annotated[Literal["flush", "warm"], AnyCase] = "flush"
+    memory_limit: Annotated[int | None, BeforeValidator(_parse_bytes)] = None
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     build: str | None = None
     compare_budget: Seconds = 6.0

@@ -1,77 +1,76 @@
-"""The store: a folder per run, written once. See docs/reference.md for the format."""
+"""Reads the store: a folder per run. See docs/reference.md for the format."""
 
 import json
-import os
-import secrets
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
-from datetime import UTC, datetime
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from datetime import UTC, timedelta
 from pathlib import Path
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
+from pydantic import TypeAdapter
 
-from gradmark.loading.rows import SCHEMA, from_row, to_row
+from gradmark.loading.files import reading
+from gradmark.loading.rows import IDENTITY, SCHEMA, from_row
 from gradmark.vocabulary.errors import GradmarkError
-from gradmark.vocabulary.records import Measurement, Run, RunHeader
+from gradmark.vocabulary.records import Run, RunHeader
 
 FORMAT_VERSION = 1
 HEADER = "run.json"
 JOURNAL = "journal.jsonl"
 MEASUREMENTS = "measurements.parquet"
-
-
-def new_run_id(started: datetime) -> str:
-    """Sorts by time, and stays unique when stores from several machines are merged."""
-    return f"{started.astimezone(UTC):%Y%m%dT%H%M%S}-{secrets.token_hex(3)}"
-
-
-class RunWriter:
-    """Journals measurements as they come, and seals them into Parquet at the end."""
-
-    def __init__(self, store: Path, header: RunHeader) -> None:
-        self.folder = store / header.run_id
-        fields = {"format_version": FORMAT_VERSION, **vars(header)}
-        text = json.dumps(fields, indent=2, default=datetime.isoformat) + "\n"
-        with writing(self.folder.parent):
-            self.folder.mkdir(parents=True)
-            (self.folder / JOURNAL).touch()
-            write_whole(self.folder / HEADER, text.encode())
-
-    def append(self, measurements: Iterable[Measurement]) -> None:
-        lines = "".join(json.dumps(to_row(measurement)) + "\n" for measurement in measurements)
-        with writing(self.folder.parent), (self.folder / JOURNAL).open("a") as journal:
-            journal.write(lines)
-            journal.flush()
-            os.fsync(journal.fileno())
-
-    def seal(self) -> None:
-        with writing(self.folder.parent):
-            buffer = pa.BufferOutputStream()
-            pq.write_table(_read_journal(self.folder), buffer, compression="zstd")
-            write_whole(self.folder / MEASUREMENTS, buffer.getvalue().to_pybytes())
-            (self.folder / JOURNAL).unlink()
+SHARDS_START_WITHIN = timedelta(hours=12)  # so that one night's do not join the next night's
+_OPTIONAL = ("host_s", "environment")  # columns that a stored run may lack
+_HEADERS = TypeAdapter(RunHeader)
 
 
 @dataclass(frozen=True)
 class StoredRun:
     folder: Path
     header: RunHeader
+    other_shards: tuple["StoredRun", ...] = ()
+
+    @property
+    def is_finished(self) -> bool:
+        return (self.folder / MEASUREMENTS).exists()
+
+    @property
+    def shards(self) -> list["StoredRun"]:
+        """Each folder on its own."""
+        return [replace(self, other_shards=()), *self.other_shards]
 
     def table(self, columns: Sequence[str] = SCHEMA.names) -> pa.Table:
         """The run's rows. Those of an unfinished run come from its journal."""
-        with reading(self.folder):
-            if (self.folder / MEASUREMENTS).exists():
-                table = pq.ParquetFile(self.folder / MEASUREMENTS).read(columns)
-            else:
-                table = _read_journal(self.folder)
-            return table.select(columns).cast(pa.schema(map(SCHEMA.field, columns)))
+        tables = [self._own_table(columns)]
+        for shard in self.other_shards:
+            table = shard.table(columns)
+            if "environment" in columns and shard.header.environment != self.header.environment:
+                own = pc.fill_null(table["environment"], json.dumps(shard.header.environment))
+                table = table.set_column(columns.index("environment"), "environment", own)
+            tables.append(table)
+        return pa.concat_tables(tables)
 
     def read(self, samples: bool = True) -> Run:
-        rows = self.table([x for x in SCHEMA.names if samples or x != "samples"]).to_pylist()
+        table = self.table([name for name in SCHEMA.names if samples or name != "samples"])
         with reading(self.folder):
-            return Run(self.header, tuple(map(from_row, rows)))
+            return Run(self.header, tuple(map(from_row, table.to_pylist())))
+
+    def _own_table(self, columns: Sequence[str]) -> pa.Table:
+        with reading(self.folder):
+            table = None
+            if not self.is_finished:
+                with suppress(FileNotFoundError):  # its writer has just sealed it
+                    table = read_journal(self.folder)
+            if table is None:
+                table = pq.ParquetFile(self.folder / MEASUREMENTS).read(columns)
+            for name in {*_OPTIONAL} - {*table.column_names}:
+                table = table.append_column(name, pa.nulls(len(table)))
+            table = table.select(columns).cast(pa.schema(map(SCHEMA.field, columns)))
+            if any(table[name].null_count for name in IDENTITY if name in columns):
+                raise ValueError("a row names no case")
+            return table
 
 
 def stored_runs(store: Path, warn: Callable[[str], None]) -> list[StoredRun]:
@@ -81,12 +80,20 @@ def stored_runs(store: Path, warn: Callable[[str], None]) -> list[StoredRun]:
     runs: dict[str, StoredRun] = {}
     for path in sorted(store.glob(f"*/{HEADER}")):
         try:
-            header = _read_header(path)
+            run = StoredRun(path.parent, _read_header(path))
         except GradmarkError as error:
             warn(str(error))
-        else:
-            runs.setdefault(header.run_id, StoredRun(path.parent, header))
-    return sorted(runs.values(), key=lambda run: run.header.started)
+            continue
+        # Of two copies of a run, one may have been taken while it was still going.
+        if not runs.setdefault(run.header.run_id, run).is_finished and run.is_finished:
+            runs[run.header.run_id] = run
+    return _with_shards_joined(sorted(runs.values(), key=lambda run: run.header.started))
+
+
+def read_journal(folder: Path) -> pa.Table:
+    # What follows the last newline is a write that was cut short.
+    *lines, _ = (folder / JOURNAL).read_bytes().split(b"\n")
+    return pa.Table.from_pylist([dict(json.loads(line)) for line in lines], SCHEMA)
 
 
 def _read_header(path: Path) -> RunHeader:
@@ -94,46 +101,28 @@ def _read_header(path: Path) -> RunHeader:
         fields = json.loads(path.read_bytes())
         if fields["format_version"] != FORMAT_VERSION:
             raise GradmarkError(
-                f"{path.parent} has format version {fields['format_version']}, and this gradmark "
-                f"reads version {FORMAT_VERSION}; upgrade gradmark to read it"
+                f"{path.parent} has format version {fields['format_version']!s:.20}, and this "
+                f"gradmark reads version {FORMAT_VERSION}; upgrade gradmark to read it"
             )
-        return RunHeader(
-            str(fields["run_id"]),
-            datetime.fromisoformat(fields["started"]).astimezone(UTC),
-            tuple(fields["suites"]),
-            fields["commit"],
-            fields["dirty"],
-            dict(fields["environment"]),
-        )
+        header = _HEADERS.validate_json(json.dumps(fields))
+        return replace(header, started=header.started.astimezone(UTC))
 
 
-def _read_journal(folder: Path) -> pa.Table:
-    # What follows the last newline is a write that was cut short.
-    *lines, _ = (folder / JOURNAL).read_bytes().split(b"\n")
-    return pa.Table.from_pylist([json.loads(line) for line in lines], SCHEMA)
+def _with_shards_joined(runs: Sequence[StoredRun]) -> list[StoredRun]:
+    """The shard that started first gives the run its id."""
+    joined: list[StoredRun] = []
+    places: dict[str, list[int]] = {}  # in `joined`, by key
+    for run in runs:
+        rivals = places.setdefault(run.header.shard.key, []) if run.header.shard else []
+        place = next((each for each in reversed(rivals) if _lacks(joined[each], run)), None)
+        if place is None:
+            rivals.append(len(joined))
+            joined.append(run)
+        else:
+            joined[place] = replace(joined[place], other_shards=(*joined[place].other_shards, run))
+    return joined
 
 
-@contextmanager
-def writing(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise GradmarkError(f"cannot write to {folder}: {error.strerror}") from None
-
-
-@contextmanager
-def reading(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, ValueError, KeyError, TypeError, pa.ArrowException) as error:
-        cause = f"{type(error).__name__}: {error}"
-        raise GradmarkError(f"{folder} is damaged, or is not a run ({cause})") from None
-
-
-def write_whole(path: Path, content: bytes) -> None:
-    partial = path.with_name(f".{path.name}.partial")
-    with partial.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
+def _lacks(run: StoredRun, shard: StoredRun) -> bool:
+    is_recent = shard.header.started - run.header.started <= SHARDS_START_WITHIN
+    return is_recent and all(each.header.shard != shard.header.shard for each in run.shards)

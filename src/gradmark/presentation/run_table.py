@@ -43,6 +43,12 @@ def show_measurements(measurements: Sequence[Measurement]) -> None:
         say()
 
 
+def host_time(measurement: Measurement) -> str:
+    if measurement.host_s is None:
+        return ""
+    return units.seconds(measurement.host_s) + ", launch-bound" * measurement.is_host_bound
+
+
 def tally(statuses: Iterable[Status], noun: str) -> str:
     counts = Counter(statuses)
     parts = ", ".join(f"{counts[status]} {status}" for status in Status if counts[status])
@@ -59,6 +65,7 @@ def _row(measurement: Measurement, group: Sequence[Measurement]) -> list[Cell]:
     else:
         speedup = "baseline" if name == measurement.baseline else units.speedup(measurement.speedup)
     status, style = status_cell(measurement.status)
+    host = [f"host {host_time(measurement)}"] if measurement.host_s else []
     return [
         name + (" (peer)" if measurement.third_party else ""),
         *(units.seconds(measurement.median_s(phase)) for phase in PHASES),
@@ -66,7 +73,7 @@ def _row(measurement: Measurement, group: Sequence[Measurement]) -> list[Cell]:
         units.size(measurement.peak_bytes),
         units.size(measurement.saved_bytes),
         units.error(max(errors, default=None)),
-        (", ".join([status, *_distinctions(measurement, group)]), style),
+        (", ".join([status, *_distinctions(measurement, group), *host]), style),
     ]
 
 

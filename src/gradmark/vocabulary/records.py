@@ -1,7 +1,7 @@
 """What a run finds out. A field that was not measured is None."""
 
 import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from enum import StrEnum
 from functools import cached_property
@@ -12,6 +12,9 @@ from gradmark.vocabulary.case import Case
 Phase = Literal["forward", "backward", "total"]
 PHASES: tuple[Phase, ...] = ("forward", "backward", "total")
 Environment = dict[str, str]
+HOST_BOUND = 0.9
+ISOLATED = "isolated"  # the method of a run whose environment names none
+IN_PROCESS = "in-process"
 
 
 class Status(StrEnum):
@@ -38,6 +41,7 @@ class Turn:
 
     forward_ns: tuple[int, ...]
     backward_ns: tuple[int, ...]
+    host_ns: tuple[int, ...] = ()  # where a device keeps the time: what queueing the work took
 
     def samples_ns(self, phase: Phase) -> tuple[int, ...]:
         if phase == "total":
@@ -91,10 +95,24 @@ class Measurement:
     grad_error: float | None = None
     baseline: str | None = None
     speedup: Interval | None = None
+    host_s: float | None = None
+    reported_s: float | None = None  # a total from another tool's timer, in place of processes
+    environment: Environment | None = field(default=None, compare=False)  # None: the run's
+
+    def observations_s(self, phase: Phase) -> list[float]:
+        if phase == "total" and self.reported_s is not None:
+            return [self.reported_s]
+        return [process.median_s(phase) for process in self.processes]
 
     def median_s(self, phase: Phase) -> float | None:
-        medians = [process.median_s(phase) for process in self.processes]
+        medians = self.observations_s(phase)
         return statistics.median(medians) if medians else None
+
+    @property
+    def is_host_bound(self) -> bool:
+        """Whether the device spent its time waiting for the host to launch kernels."""
+        total = self.median_s("total")
+        return bool(self.host_s and total and self.host_s >= HOST_BOUND * total)
 
     @cached_property
     def first_call_s(self) -> float | None:
@@ -111,6 +129,15 @@ class Winner:
 
 
 @dataclass(frozen=True)
+class Shard:
+    """Share `index` of `count`, from 1. The shards of one run have the same `key`."""
+
+    index: int
+    count: int
+    key: str = ""
+
+
+@dataclass(frozen=True)
 class RunHeader:
     run_id: str
     started: datetime
@@ -118,13 +145,37 @@ class RunHeader:
     commit: str | None
     dirty: bool | None
     environment: Environment
+    code: str | None = None  # a digest of the sources, for a run that can be resumed
+    shard: Shard | None = None
 
     @property
     def machine(self) -> str:
-        return self.environment.get("machine", "unknown")
+        return history_label(self.environment)
 
 
 @dataclass(frozen=True)
 class Run:
     header: RunHeader
     measurements: tuple[Measurement, ...]
+
+    def environment_of(self, measurement: Measurement) -> Environment:
+        return measurement.environment or self.header.environment
+
+    def machine_of(self, measurement: Measurement) -> str:
+        return history_label(self.environment_of(measurement))
+
+    @cached_property
+    def environment(self) -> Environment:
+        """Of all the machines that measured: where they differ, each of their values."""
+        distinct = {id(each): each for each in map(self.environment_of, self.measurements)}
+        values: dict[str, set[str]] = {}
+        for environment in distinct.values() or [self.header.environment]:
+            for name, value in environment.items():
+                values.setdefault(name, set()).add(value)
+        return {name: " | ".join(sorted(each)) for name, each in values.items()}
+
+
+def history_label(environment: Environment) -> str:
+    """Times are comparable only under one label: one machine, measured in one way."""
+    machine = environment.get("machine", "unknown")
+    return f"{machine} ({environment['method']})" if "method" in environment else machine

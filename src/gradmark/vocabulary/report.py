@@ -35,3 +35,4 @@ class Report:
     runs: Sequence[RunHeader] = ()
     tracks: Sequence[Track] = ()
     winners: Mapping[Case, Winner] = field(default_factory=dict)  # by point
+    machines: Mapping[Case, str] = field(default_factory=dict)

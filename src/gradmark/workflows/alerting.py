@@ -31,7 +31,7 @@ class Evidence:
     """All that is known of one case tonight."""
 
     measurement: Measurement
-    series: Series  # on this machine, tonight included
+    series: Series  # on the machine that measured it, tonight included
     paired: Sequence[Comparison] | None = None  # empty for the same code; None if not possible
     failed_check: Review | None = None
     failure_while_paired: Measurement | None = None
@@ -94,19 +94,19 @@ class Alerting:
     def _alert(self, rows: Sequence[Comparison], known: Evidence, good: str | None) -> Alert:
         # The total leads where it moved, as it is what a training loop feels.
         worst = min(rows, key=lambda row: (row.metric != "total_s", row.urgency))
-        earlier = known.series.runs[-2:-1] or [self.tonight]
+        last_two = known.series.runs[-2:]
         return Alert(
             worst,
             known.measurement.status,
             known.paired is not None,
             self.tonight.run_id,
-            self.tonight.machine,
+            known.series.machine,
             self.tonight.suites,
             good,
             self.tonight.commit,
             bool(self.tonight.dirty),
             tuple(row.metric for row in rows),
-            environment_changes(earlier[0].environment, self.tonight.environment),
+            environment_changes(last_two[0].environment, last_two[-1].environment),
         )
 
     def _about_status(self, known: Evidence) -> Alert | None:
@@ -161,7 +161,7 @@ class Alerting:
         return replace(alert, is_paired=False, bad=commits[1], environment_changes=changes)
 
     def _has_recovered(self, alert: Alert, known: Evidence) -> bool:
-        is_here = alert.machine == self.tonight.machine
+        is_here = alert.machine == known.series.machine
         if not known.measurement.status.is_correct:
             return is_here
         if not is_here and (alert.bad, alert.dirty) == (self.tonight.commit, self.tonight.dirty):

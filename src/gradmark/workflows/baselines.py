@@ -1,9 +1,12 @@
 """Pairs tonight's cases with their baselines, and accepts a change as the new baseline."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
+from gradmark.analysis.comparing import Judge, Thresholds
+from gradmark.execution.cluster import Undone
 from gradmark.loading.alert_log import AlertLog
 from gradmark.loading.git import GitError
 from gradmark.loading.night_notes import read_notes
@@ -13,10 +16,11 @@ from gradmark.vocabulary.alerts import Alert, Baseline
 from gradmark.vocabulary.case import Case
 from gradmark.vocabulary.comparisons import Comparison, Verdict
 from gradmark.vocabulary.errors import GradmarkError
-from gradmark.vocabulary.records import Measurement, Run
+from gradmark.vocabulary.records import Measurement, Run, Status
 from gradmark.workflows.compare import ProgressBar
 from gradmark.workflows.pairing import Pairing, judge_for, pair
 from gradmark.workflows.plan import Plan
+from gradmark.workflows.sharing import share_out
 from gradmark.workflows.sides import Sides, label_of
 
 
@@ -31,7 +35,9 @@ class Pairings:
 
     def add(self, pairing: Pairing, baseline: str) -> None:
         case, old = pairing.new.case, pairing.old
-        if not pairing.new.status.is_correct:
+        if pairing.new.status is Status.SKIPPED:  # it has moved to a machine that cannot run it
+            self.unpaired.add(case)
+        elif not pairing.new.status.is_correct:
             self.failures[case] = pairing.new
         elif old.status.is_correct:
             self.rows[case] = pairing.comparisons
@@ -55,11 +61,8 @@ def pair_with_baselines(
             by_commit.setdefault(baseline.commit, []).append(each.case)
     timed = {each.case for each in run.measurements if each.status.is_correct}
     plain = judge_for(head, len(timed))
-
-    def threshold(case: Case, metric: str) -> float:
-        slack = dict(log.baselines[case.id].slack).get(metric, 1)
-        return (1 + plain.thresholds(case, metric)) * slack - 1
-
+    slack = {case: dict(log.baselines[case.id].slack) for x in by_commit.values() for case in x}
+    judge = replace(plain, thresholds=partial(_with_slack, plain.thresholds, slack))
     for commit, cases in by_commit.items():
         if commit == run.header.commit and not run.header.dirty:
             pairings.rows |= {case: [] for case in cases}
@@ -68,11 +71,14 @@ def pair_with_baselines(
             with sides.open(sides.repository.resolve(commit), head.interpreters) as opened:
                 base = opened.with_cases(cases)
                 pairings.base_can_run |= {case for case in cases if not base.foregone(case)}
-                with bar(len(cases)) as progress:
-                    for done, case in enumerate(cases):
-                        progress(case, done)
-                        if case in timed:
-                            pairing = pair(base, head, case, replace(plain, thresholds=threshold))
+                groups = [[case] for case in cases if case in timed]
+                with bar(len(groups)) as progress:
+                    task = partial(_pair_one, judge)
+                    for (case,), pairing in share_out(task, [base, head], groups, progress):
+                        if isinstance(pairing, Undone):
+                            pairings.unpaired.add(case)
+                            pairings.cannot_measure(str(case), label_of(commit), pairing.reason)
+                        else:
                             pairings.add(pairing, label_of(commit))
         except (GitError, RevisionBuildError) as error:
             if isinstance(error, RevisionBuildError):
@@ -81,6 +87,20 @@ def pair_with_baselines(
                 pairings.lost.update(cases)
             pairings.cannot_measure(f"{len(cases)} case(s)", label_of(commit), str(error))
     return pairings
+
+
+def _with_slack(
+    thresholds: Thresholds, slack: Mapping[Case, Mapping[str, float]], case: Case, metric: str
+) -> float:
+    return (1 + thresholds(case, metric)) * slack[case].get(metric, 1) - 1
+
+
+def _pair_one(
+    judge: Judge, plans: Sequence[Plan], cases: Sequence[Case], report: Callable[[float], None]
+) -> Pairing:
+    (base, head), (case,) = plans, cases
+    report(0)
+    return pair(base, head, case, judge)
 
 
 def find_alert(log: AlertLog, given: str) -> Alert:

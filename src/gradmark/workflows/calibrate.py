@@ -19,7 +19,7 @@ from gradmark.vocabulary.comparisons import TIMES, CalibrationTrial
 from gradmark.vocabulary.errors import GradmarkError
 from gradmark.workflows.pairing import judge_for, pair
 from gradmark.workflows.plan import Plan, prepare
-from gradmark.workflows.run import Progress
+from gradmark.workflows.sharing import Progress
 
 CASES = (
     Case("overhead", "chain", (4, 4)),

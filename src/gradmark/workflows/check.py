@@ -3,16 +3,14 @@
 import math
 import queue
 import shlex
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
+from gradmark.execution.cluster import Undone
 from gradmark.execution.examiner import examine, probe_names
-from gradmark.execution.interpreters import Interpreters
-from gradmark.execution.protocol import Assignment
+from gradmark.execution.protocol import MAX_GPU_WORKERS
 from gradmark.loading.machine import usable_cpus
-from gradmark.loading.project import Project
-from gradmark.loading.settings import Settings
 from gradmark.vocabulary.case import Case, Params, Shape
 from gradmark.vocabulary.catalogue import Catalogue, ImplementationEntry, OpEntry
 from gradmark.vocabulary.dtypes import DTYPES
@@ -20,6 +18,7 @@ from gradmark.vocabulary.findings import Finding, Review, worst
 from gradmark.vocabulary.records import Status
 from gradmark.workflows.compare import ProgressBar
 from gradmark.workflows.plan import Plan
+from gradmark.workflows.sharing import share_out
 
 MAX_VARIANTS = 8
 
@@ -57,22 +56,21 @@ def targets_of(catalogue: Catalogue, cases: Sequence[Case]) -> list[Target]:
 
 @dataclass(frozen=True)
 class Checker:
-    project: Project
-    settings: Settings
-    interpreters: Interpreters
+    plan: Plan
     probes: Sequence[str]
-    device_obstacles: Mapping[str, str | None]
 
     def review_all(self, targets: Sequence[Target]) -> Iterator[Review]:
         slots: queue.SimpleQueue[int] = queue.SimpleQueue()
-        count = min(len(self.interpreters), len(usable_cpus()))
+        count = min(len(self.plan.interpreters), len(usable_cpus()))
+        if any(target.device != "cpu" for target in targets):
+            count = min(count, MAX_GPU_WORKERS)
         for slot in range(count):
             slots.put(slot)
 
         def review(target: Target) -> Review:
             slot = slots.get()  # a fork server takes one request at a time
             try:
-                self.interpreters.refresh(slot)
+                self.plan.interpreters.refresh(slot)
                 return self._review(target, slot)
             finally:
                 slots.put(slot)
@@ -86,17 +84,17 @@ class Checker:
     def _review(self, target: Target, slot: int) -> Review:
         op, entry = target.op, target.implementation
         dtype = (entry.dtypes or DTYPES)[0]
-        if obstacle := self.device_obstacles[target.device] or entry.obstacle(dtype, target.device):
+        if obstacle := self.plan.device_obstacles[target.device] or entry.obstacle(
+            dtype, target.device
+        ):
             skipped = Finding("agreement", Status.SKIPPED, obstacle)
             return Review(op.name, entry.name, Status.SKIPPED, (skipped,), entry.third_party)
         findings: list[Finding] = []
         statuses = []
         for params in target.variants:
             case = Case(op.name, entry.name, target.shape, device=target.device, params=params)
-            assignment = Assignment(
-                self.project, (op.file, entry.file), case, self.settings.seed, True
-            )
-            found = examine(self.interpreters, slot, assignment, self.probes, self.settings.timeout)
+            assignment, timeout = self.plan.assignment(case), self.plan.settings.timeout
+            found = examine(self.plan.interpreters, slot, assignment, self.probes, timeout)
             statuses.append(worst(*(each.status for each in found)) if found else Status.OK)
             seen = {(each.probe, each.status) for each in findings}
             findings += [
@@ -115,19 +113,37 @@ class Checker:
             words += ["-i", target.implementation.name, "--probe", finding.probe]
             words += [word for param in params.words() for word in ("--param", param)]
             words += ["--device", target.device] * (target.device != "cpu")
-            words += ["--seed", str(self.settings.seed)]
-            lines.append(f"Reproduce: {shlex.join(map(self.project.relative, words))}")
-        return replace(finding, message=self.project.without_private_paths("\n".join(lines)))
+            words += ["--seed", str(self.plan.settings.seed)]
+            lines.append(f"Reproduce: {shlex.join(map(self.plan.project.relative, words))}")
+        return replace(finding, message=self.plan.project.without_private_paths("\n".join(lines)))
 
 
 def review_plan(plan: Plan, bar: ProgressBar) -> tuple[Review, ...]:
     """The default probes, on every implementation that the plan can run."""
+    groups: dict[object, list[Case]] = {}
+    for case in plan.cases:
+        # One group keeps this machine's interpreters busy. A cluster needs many.
+        groups.setdefault((case.op, case.device == "cpu") if plan.cluster else None, []).append(
+            case
+        )
+    reviews: dict[tuple[str, str], Review] = {}
+    with bar(len(plan.cases)) as progress:
+        for _, found in share_out(_review_group, [plan], list(groups.values()), progress):
+            for review in () if isinstance(found, Undone) else found:
+                held = reviews.setdefault((review.op, review.implementation), review)
+                if worst(held.status, review.status) is not held.status:
+                    reviews[review.op, review.implementation] = review
+    return tuple(reviews.values())
+
+
+def _review_group(
+    plans: Sequence[Plan], cases: Sequence[Case], report: Callable[[float], None]
+) -> list[Review]:
+    (plan,) = plans
     _, probes = probe_names(plan.interpreters)
-    checker = Checker(plan.project, plan.settings, plan.interpreters, probes, plan.device_obstacles)
-    targets = targets_of(plan.catalogue, [case for case in plan.cases if not plan.foregone(case)])
+    targets = targets_of(plan.catalogue, [case for case in cases if not plan.foregone(case)])
     reviews = []
-    with bar(len(targets)) as progress:
-        for review in checker.review_all(targets):
-            reviews.append(review)
-            progress(f"checking {review.op}/{review.implementation}", len(reviews))
-    return tuple(reviews)
+    for review in Checker(plan, probes).review_all(targets):
+        reviews.append(review)
+        report(len(reviews) / len(targets))
+    return reviews

@@ -11,7 +11,7 @@ from gradmark.vocabulary.comparisons import Contrast, environment_changes
 from gradmark.vocabulary.records import Run
 from gradmark.workflows.pairing import judge_for, pair
 from gradmark.workflows.plan import Plan
-from gradmark.workflows.run import Progress
+from gradmark.workflows.sharing import Progress
 from gradmark.workflows.sides import Sides, find_python
 
 ProgressBar = Callable[[int], AbstractContextManager[Progress]]
@@ -58,7 +58,7 @@ def compare_runs(old: Run, new: Run, settings: Settings) -> Contrast:
         new.header.run_id,
         tuple(diff_runs(old, new, settings.threshold_for, settings.drift)),
         new.measurements,
-        new.header.environment,
-        environment_changes(old.header.environment, new.header.environment),
+        new.environment,
+        environment_changes(old.environment, new.environment),
         is_paired=False,
     )

@@ -9,16 +9,19 @@ from filelock import FileLock, Timeout
 
 from gradmark.analysis.comparing import Judge
 from gradmark.analysis.verdict import GUARD, level_for_one_look
+from gradmark.execution.cluster import Cluster
 from gradmark.execution.interpreters import Interpreters
 from gradmark.loading.alert_log import AlertLog
+from gradmark.loading.files import writing
 from gradmark.loading.git import commit_and_dirty
 from gradmark.loading.night_notes import is_nightly, read_notes, write_notes
 from gradmark.loading.project import Project
 from gradmark.loading.revisions import Repository
+from gradmark.loading.run_writer import RunWriter
 from gradmark.loading.selection import Selection
 from gradmark.loading.series import read_series
 from gradmark.loading.settings import Settings
-from gradmark.loading.store import StoredRun, stored_runs, writing
+from gradmark.loading.store import StoredRun, stored_runs
 from gradmark.loading.suites import UNKNOWN_IMPLEMENTATIONS, Suite
 from gradmark.vocabulary.alerts import Alert, NightNotes
 from gradmark.vocabulary.case import Case
@@ -69,9 +72,10 @@ def nightly(
     log: AlertLog,
     bar: ProgressBar,
     warn: Warn,
+    cluster: Cluster | None = None,
 ) -> Night:
     commit, dirty = commit_and_dirty(project.root, settings.store)
-    sides = Sides(project, settings, Repository.of(project)) if commit else None
+    sides = Sides(project, settings, Repository.of(project), cluster) if commit else None
     names = tuple(suite.name for suite in suites)
     earlier = stored_runs(settings.store, warn)
     nights = [
@@ -82,20 +86,18 @@ def nightly(
         if sides:
             head = stack.enter_context(sides.open(None, interpreters))
         else:
-            head = prepare(project, settings, interpreters)
+            head = prepare(project, settings, interpreters).on_cluster(cluster)
         head = head.with_suites(suites, Selection())
         head = replace(head, cases=_with_vanished(head, last_run, log))
         reviews = review_plan(head, bar)
-        with bar(len(head.cases)) as progress:
-            measured = run(
-                replace(head, reviews=reviews), new_header(head, commit, dirty), progress
-            )
+        writer = RunWriter.create(settings.store, new_header(head, commit, dirty))
+        with writer, bar(len(head.cases)) as progress:
+            measured = run(replace(head, reviews=reviews), writer, progress)
         pairings = pair_with_baselines(sides, head, measured, log, bar) if sides else Pairings()
 
     # What people measure in a tree that they are still editing says nothing of the project.
     runs = [each for each in earlier if is_nightly(each.folder) or not each.header.dirty]
     runs.append(StoredRun(settings.store / measured.header.run_id, measured.header))
-    runs = [each for each in runs if each.header.machine == measured.header.machine]
     streaks = {x.id: last_notes.nights_unpaired.get(x.id, 0) + 1 for x in pairings.unpaired}
     pairings.lost |= {x for x in pairings.unpaired if streaks[x.id] >= NIGHTS_TO_LOSE_A_BASELINE}
     evidence = _evidence(measured, runs, pairings, reviews, warn)
@@ -159,12 +161,12 @@ def _evidence(
     reviews: Sequence[Review],
     warn: Warn,
 ) -> dict[Case, Evidence]:
-    series = {each.case: each for each in read_series(runs, warn)}
+    series = {(each.case, each.machine): each for each in read_series(runs, warn)}
     failed = {(each.op, each.implementation): each for each in reviews if each.status.is_failure}
     return {
         (case := measurement.case): Evidence(
             measurement,
-            series[case],
+            series[case, measured.machine_of(measurement)],
             pairings.rows.get(case),
             # An implementation's first case carries the alert for a crash under the probes.
             failed.pop((case.op, case.implementation), None) if measurement.processes else None,

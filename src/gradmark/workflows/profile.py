@@ -6,15 +6,14 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
-from gradmark.execution.discovery import MIN_LOAD_TIMEOUT
 from gradmark.execution.interpreters import Interpreters
 from gradmark.execution.protocol import CaseError
-from gradmark.execution.worker import Worker
+from gradmark.execution.worker import MIN_BUILD_TIMEOUT, Worker
+from gradmark.loading.files import writing
 from gradmark.loading.project import Project
 from gradmark.loading.revisions import Repository
 from gradmark.loading.selection import Selection
 from gradmark.loading.settings import Settings
-from gradmark.loading.store import writing
 from gradmark.loading.suites import read_suites
 from gradmark.loading.traces import operator_costs
 from gradmark.vocabulary.alerts import Alert
@@ -104,7 +103,7 @@ def profile(subject: Subject, parent: Path) -> Profile:
         raise CaseError(foregone.status, foregone.reason or "")
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
-    timeout = max(plan.settings.timeout, MIN_LOAD_TIMEOUT)
+    timeout = max(plan.settings.timeout, MIN_BUILD_TIMEOUT)
     with Worker(plan.interpreters) as worker:
         job = "gradmark.execution.jobs:CaseJob"
         worker.call(job, plan.assignment(case), timeout=timeout, doing="loading")

@@ -8,16 +8,18 @@ from pathlib import Path
 from gradmark.analysis.ranking import winners
 from gradmark.analysis.steps import detect_steps
 from gradmark.loading.alert_log import AlertLog
+from gradmark.loading.files import write_text, writing
 from gradmark.loading.night_notes import read_notes
 from gradmark.loading.project import Project
 from gradmark.loading.run_names import find_run
 from gradmark.loading.series import read_series
 from gradmark.loading.settings import Settings
-from gradmark.loading.store import StoredRun, stored_runs, write_whole, writing
+from gradmark.loading.store import StoredRun, stored_runs
 from gradmark.presentation.report.markdown import to_markdown
 from gradmark.presentation.report.page import to_html
 from gradmark.vocabulary.alerts import NightNotes
 from gradmark.vocabulary.comparisons import Contrast, environment_changes
+from gradmark.vocabulary.records import RunHeader
 from gradmark.vocabulary.report import Report, Track
 
 Warn = Callable[[str], None]
@@ -28,11 +30,13 @@ def report_on_store(settings: Settings, root: Path, run_name: str, warn: Warn) -
     runs = stored_runs(settings.store, warn)
     chosen = find_run(runs, run_name, root)
     is_latest, runs = chosen is runs[-1], runs[: runs.index(chosen) + 1]
-    header, measurements = chosen.header, chosen.read().measurements
+    run = chosen.read()
+    header, measurements = run.header, run.measurements
+    machines = {each.case: run.machine_of(each) for each in measurements}
     log = AlertLog(settings.store, warn)
     notes, cases = read_notes(chosen.folder), {each.case for each in measurements}
     alerts = [x for x in log.open.values() if x.case in cases] if is_latest else notes.alerts
-    before = [run.header for run in runs[:-1] if run.header.machine == header.machine][-1:]
+    before = [each.header for each in runs[:-1] if each.header.machine == header.machine][-1:]
     commit = (
         f"commit {header.commit[:10]}{' with changes' * bool(header.dirty)}"
         if header.commit
@@ -40,17 +44,23 @@ def report_on_store(settings: Settings, root: Path, run_name: str, warn: Warn) -
     )
     return Report(
         ", ".join(header.suites) or header.run_id,
-        " · ".join(filter(None, [f"{header.started:%Y-%m-%d %H:%M} UTC", commit, header.machine])),
-        shlex.join(["gradmark", "run", *header.suites]),
+        " · ".join(
+            filter(
+                None,
+                [f"{header.started:%Y-%m-%d %H:%M} UTC", commit, *dict.fromkeys(machines.values())],
+            )
+        ),
+        _command_for(header),
         measurements,
         notes,
         alerts,
         frozenset(log.accepted),
-        {"run": header.run_id, **header.environment},
+        {"run": header.run_id, **run.environment},
         environment_changes(before[0].environment, header.environment) if before else {},
-        [run.header for run in runs],
+        [each.header for each in runs],
         _tracks(runs, log, warn),
         winners(measurements),
+        machines,
     )
 
 
@@ -79,16 +89,14 @@ def write_reports(report: Report, paths: Iterable[str]) -> None:
         write_text(path, to_markdown(report) if is_markdown else to_html(report))
 
 
-def write_text(path: str, text: str) -> None:
-    target = Path(path).expanduser()
-    with writing(target):
-        target.parent.mkdir(parents=True, exist_ok=True)
-        write_whole(target, text.encode(errors="replace"))
-
-
 def append_summary(report: Report, path: str) -> None:
     with writing(Path(path)), Path(path).open("a", encoding="utf-8", errors="replace") as summary:
         summary.write(to_markdown(report) + "\n")
+
+
+def _command_for(header: RunHeader) -> str:
+    method = header.environment.get("method")
+    return f"# measured by {method}" if method else shlex.join(["gradmark", "run", *header.suites])
 
 
 def _tracks(runs: Sequence[StoredRun], log: AlertLog, warn: Warn) -> list[Track]:

@@ -7,12 +7,14 @@ from dataclasses import replace
 from datetime import UTC, datetime
 
 from gradmark.analysis.statistics import estimate_mean, estimate_paired
+from gradmark.execution.cluster import Undone
 from gradmark.execution.contender import Contender
 from gradmark.execution.rounds import run_round
-from gradmark.loading.store import RunWriter, new_run_id
+from gradmark.loading.run_writer import RunWriter, new_run_id
 from gradmark.vocabulary.case import Case, by_point
 from gradmark.vocabulary.records import Interval, Measurement, Run, RunHeader
 from gradmark.workflows.plan import Plan
+from gradmark.workflows.sharing import Progress, share_out
 
 MIN_ROUNDS = 4
 MAX_ROUNDS = 30
@@ -20,23 +22,18 @@ PRECISION = 0.02  # stop early once every interval is within this share of its c
 # Stopping on a narrow interval favours lucky samples. At this level, 95% of them still cover.
 ALPHA = 0.025
 
-# Told what is being worked on, and how many cases are done.
-Progress = Callable[[object, float], None]
 
-
-def run(plan: Plan, header: RunHeader, progress: Progress) -> Run:
-    writer = RunWriter(plan.settings.store, header)
-    measurements: list[Measurement] = []
-    for point, cases in by_point(plan.cases, lambda case: case).items():
-
-        def report(share: float, point: Case = point, count: int = len(cases)) -> None:
-            progress(point, len(measurements) + share * count)
-
-        measured = measure_point(plan, cases, report)
+def run(plan: Plan, writer: RunWriter, progress: Progress) -> Run:
+    """Measures the cases that the writer does not hold yet, and seals the run."""
+    found = {each.case: each for each in writer.earlier}
+    groups = by_point((case for case in plan.cases if case not in found), lambda case: case)
+    for group, measured in share_out(_measure_point, [plan], list(groups.values()), progress):
+        if isinstance(measured, Undone):
+            measured = [plan.unmeasured(case, measured.status, measured.reason) for case in group]
         writer.append(measured)
-        measurements.extend(measured)
+        found |= {each.case: each for each in measured}
     writer.seal()
-    return Run(header, tuple(measurements))
+    return Run(writer.header, tuple(found[case] for case in plan.cases))
 
 
 def new_header(plan: Plan, commit: str | None, dirty: bool | None) -> RunHeader:
@@ -44,18 +41,24 @@ def new_header(plan: Plan, commit: str | None, dirty: bool | None) -> RunHeader:
     return RunHeader(new_run_id(started), started, plan.suites, commit, dirty, plan.environment)
 
 
-def measure_point(
-    plan: Plan, cases: Sequence[Case], report: Callable[[float], None]
-) -> list[Measurement]:
-    foregone = {case: plan.foregone(case) for case in cases}
-    contenders = {case: plan.contender(case) for case in cases if not foregone[case]}
-    for done, contender in enumerate(contenders.values()):
+def measure_together(
+    contenders: Sequence[Contender], budget: float, report: Callable[[float], None]
+) -> None:
+    for done, contender in enumerate(contenders):
         report(0.3 * done / len(contenders))
         contender.inspect()
-    _time(list(contenders.values()), plan.settings.budget, lambda share: report(0.3 + 0.7 * share))
-    return with_speedups(
-        [foregone[case] or plan.reviewed(contenders[case].measurement) for case in cases]
-    )
+    _time(contenders, budget, lambda share: report(0.3 + 0.7 * share))
+
+
+def _measure_point(
+    plans: Sequence[Plan], cases: Sequence[Case], report: Callable[[float], None]
+) -> list[Measurement]:
+    (plan,) = plans
+    foregone = {case: plan.foregone(case) for case in cases}
+    contenders = {case: plan.contender(case) for case in cases if not foregone[case]}
+    measure_together(list(contenders.values()), plan.settings.budget, report)
+    found = [foregone[case] or plan.reviewed(contenders[case].measurement) for case in cases]
+    return [replace(each, environment=plan.environment) for each in with_speedups(found)]
 
 
 def with_speedups(measurements: list[Measurement]) -> list[Measurement]:
@@ -83,7 +86,7 @@ def is_precise(timed: Sequence[Measurement]) -> bool:
     return all(estimate.half_width(ALPHA) <= PRECISION for estimate in estimates or [alone])
 
 
-def _time(contenders: list[Contender], budget: float, report: Callable[[float], None]) -> None:
+def _time(contenders: Sequence[Contender], budget: float, report: Callable[[float], None]) -> None:
     start = time.monotonic()
     for rounds in range(1, MAX_ROUNDS + 1):
         run_round(contenders, rounds - 1)

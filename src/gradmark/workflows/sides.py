@@ -7,11 +7,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
+from gradmark.execution.cluster import Cluster
 from gradmark.execution.interpreters import Interpreters
 from gradmark.loading.project import Project
 from gradmark.loading.revisions import Repository, build
 from gradmark.loading.selection import Selection
 from gradmark.loading.settings import Settings
+from gradmark.loading.sources import pack
 from gradmark.loading.suites import Suite, expand
 from gradmark.vocabulary.case import Case
 from gradmark.vocabulary.catalogue import Catalogue
@@ -24,14 +26,18 @@ class Sides:
     project: Project
     settings: Settings
     repository: Repository
+    cluster: Cluster | None = None
 
     @contextmanager
     def open(self, commit: str | None, interpreters: Interpreters) -> Iterator[Plan]:
         """A plan with no cases yet, for a commit or, with None, for the working tree."""
         with self.repository.checkout(commit, self.settings.store) as copy:
+            # Before the build, which each worker must do for its own machine.
+            parcel = pack(copy, self.settings.store) if self.cluster else None
             if self.settings.build:
                 build(copy, self.settings.build, interpreters.python, label_of(commit))
-            yield prepare(copy, self.settings, interpreters)
+            plan = prepare(copy, self.settings, interpreters)
+            yield replace(plan, cluster=self.cluster, parcel=parcel)
 
 
 def label_of(commit: str | None) -> str:

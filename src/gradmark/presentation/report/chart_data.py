@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from gradmark.loading.rows import SCHEMA, to_row
+from gradmark.loading.rows import SUMMARY, to_summary
 from gradmark.presentation import units
 from gradmark.presentation.comparison_table import change_lines
 from gradmark.presentation.csv_text import to_csv
@@ -17,16 +17,13 @@ COLOURS = 12  # report.css defines as many
 
 
 def chart_data(report: Report) -> dict[str, Any]:
-    columns = [name for name in SCHEMA.names if name != "samples"]
-    rows = (
-        {**to_row(x, samples=False), "shape": shape_text(x.case.shape)} for x in report.measurements
-    )
+    rows = ({**to_summary(x), "shape": shape_text(x.case.shape)} for x in report.measurements)
     return {
         "styles": list(styles(report).items()),
         "cases": [_case(report, each) for each in report.measurements if each.median_s("total")],
         "runs": _runs(report.runs),
         "tracks": [_track(track) for track in report.tracks],
-        "csv": to_csv(columns, rows),
+        "csv": to_csv(SUMMARY, rows),
     }
 
 
@@ -50,7 +47,7 @@ def styles(report: Report) -> dict[str, int]:
 
 def _case(report: Report, measurement: Measurement) -> dict[str, Any]:
     case, winner = measurement.case, report.winners.get(measurement.case.point)
-    totals = [process.median_s("total") for process in measurement.processes]
+    totals = measurement.observations_s("total")
     errors = [x for x in (measurement.value_error, measurement.grad_error) if x is not None]
     return {
         **case.to_json(),

@@ -4,11 +4,13 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 
+from gradmark.analysis.ranking import across_devices
 from gradmark.presentation import units
 from gradmark.presentation.alerts import cause_of, grouped, size_of
+from gradmark.presentation.run_table import host_time
 from gradmark.vocabulary.case import Case
 from gradmark.vocabulary.comparisons import STATUS, Verdict, by_case
-from gradmark.vocabulary.records import Status, Winner
+from gradmark.vocabulary.records import Measurement, Status, Winner
 from gradmark.vocabulary.report import Report
 
 ALL_WELL = "Nothing needs attention"
@@ -76,6 +78,17 @@ def champions(report: Report) -> list[Winner]:
         if held is None or math.prod(point.shape) > math.prod(held.measurement.case.shape):
             largest[point.op] = winner
     return list(largest.values())
+
+
+def device_rows(report: Report) -> list[tuple[Measurement, str, str]]:
+    """The best on each device, its lead over the slowest device, and its host's time."""
+    rows = []
+    for slowest, *others in across_devices(report.winners):
+        for each in (slowest, *others):
+            lead = (slowest.median_s("total") or 0) / (each.median_s("total") or 1)
+            text = f"{units.digits(lead)}× {slowest.case.device}" if each is not slowest else ""
+            rows.append((each, text, host_time(each)))
+    return rows
 
 
 def lead_of(winner: Winner) -> str:

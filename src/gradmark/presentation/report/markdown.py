@@ -5,7 +5,14 @@ from collections.abc import Iterable, Sequence
 
 from gradmark.presentation import units
 from gradmark.presentation.comparison_table import change_lines, tally, verdict_text, worth_showing
-from gradmark.presentation.report.digest import ALL_WELL, champions, concerns, headline, lead_of
+from gradmark.presentation.report.digest import (
+    ALL_WELL,
+    champions,
+    concerns,
+    device_rows,
+    headline,
+    lead_of,
+)
 from gradmark.presentation.run_table import tally as tally_statuses
 from gradmark.vocabulary.comparisons import by_case
 from gradmark.vocabulary.report import Report
@@ -49,6 +56,14 @@ def to_markdown(report: Report) -> str:
                     ", ".join(winner.level_with),
                 ]
                 for winner in champions(report)
+            ],
+        ),
+        (
+            "Devices",
+            ["fastest on its device", "total", "speed", "host's time"],
+            [
+                [each.case, units.seconds(each.median_s("total")), lead, host]
+                for each, lead, host in device_rows(report)
             ],
         ),
         (

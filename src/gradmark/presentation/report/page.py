@@ -63,6 +63,8 @@ def to_html(report: Report) -> str:
         headline=headline,
         is_fine=headline == digest.ALL_WELL,
         champions=digest.champions(report),
+        devices=digest.device_rows(report),
+        machines=report.machines if len({*report.machines.values()}) > 1 else {},
         tally=run_table.tally((each.status for each in report.measurements), "case"),
         changed=changed,
         unchanged=quiet,

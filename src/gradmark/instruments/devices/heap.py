@@ -11,15 +11,15 @@ from typing import Any
 import memray
 from memray import AllocatorType
 
+from gradmark.instruments.devices.interface import Passes
 from gradmark.instruments.problem import as_outputs
-from gradmark.instruments.workload import Workload
 from gradmark.vocabulary.records import MemoryUse
 
 _MARKER_BYTES = 104_729  # an allocation of this odd size marks the end of forward in the trace
 _PYTHON_ARENA_BYTES = 2**20  # Python maps these for its small objects whenever it runs short
 
 
-def measure_memory(workload: Workload) -> MemoryUse:
+def count_heap(passes: Passes) -> MemoryUse:
     libc = ctypes.CDLL(None)
     libc.PyMem_RawMalloc.restype = ctypes.c_void_p
     libc.PyMem_RawFree.argtypes = [ctypes.c_void_p]
@@ -28,10 +28,10 @@ def measure_memory(workload: Workload) -> MemoryUse:
         trace = Path(folder) / "allocations"
         with memray.Tracker(destination=memray.FileDestination(trace, compress_on_exit=False)):
             sys.setprofile(None)  # memray's stacks are not needed, and Python allocates for them
-            returned = workload.forward()
+            returned = passes.forward()
             gc.collect()
             marker = libc.PyMem_RawMalloc(_MARKER_BYTES)
-            workload.backward(returned)
+            passes.backward(returned)
         libc.PyMem_RawFree(marker)
         outputs = [output.untyped_storage().data_ptr() for output in as_outputs(returned)]
         with memray.FileReader(trace) as reader:

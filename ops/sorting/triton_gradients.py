@@ -1,0 +1,161 @@
+"""The backward, as a scan that sums each block and then a pass that shares the sums out.
+
+No atomics are used, so results repeat exactly. eager.py has the same formulas.
+"""
+
+import triton.language as tl
+
+from .._common.triton_launch import jit
+from .triton_solver import difference
+
+
+@jit
+def _element(
+    cotangent: tl.tensor,
+    plan: tl.tensor,
+    weights: tl.tensor,
+    row: tl.tensor,
+    position: tl.tensor,
+    exists: tl.tensor,
+    rank: tl.constexpr,
+    entropic: tl.constexpr,
+) -> tl.tensor:
+    """Whether it starts a block, its index, its cotangent, and for kl its rank or its value."""
+    entry = tl.load(plan + row + position, exists, -1)
+    index = tl.where(entry < 0, -1 - entry, entry)
+    incoming = tl.load(cotangent + row + (index if rank else position), exists, 0.0)
+    weight = (
+        tl.load(weights + row + index, exists, 1.0)
+        if entropic
+        else tl.full(index.shape, 1.0, tl.float64)
+    )
+    return entry < 0, index, incoming.to(tl.float64), weight.to(tl.float64)
+
+
+@jit
+def _add(
+    start: tl.tensor,
+    lowest: tl.tensor,
+    mass: tl.tensor,
+    total: tl.tensor,
+    next_start: tl.tensor,
+    next_lowest: tl.tensor,
+    next_mass: tl.tensor,
+    next_total: tl.tensor,
+) -> tl.tensor:
+    """Joins two stretches. The start of one is −1, unless a block starts in it."""
+    restarts = next_start >= 0
+    return (
+        tl.where(restarts, next_start, start),
+        next_lowest,
+        tl.where(restarts, next_mass, mass + next_mass),
+        tl.where(restarts, next_total, total + next_total),
+    )
+
+
+@jit
+def _add_softly(
+    start: tl.tensor,
+    lowest: tl.tensor,
+    mass: tl.tensor,
+    total: tl.tensor,
+    next_start: tl.tensor,
+    next_lowest: tl.tensor,
+    next_mass: tl.tensor,
+    next_total: tl.tensor,
+) -> tl.tensor:
+    """As `_add`, where each mass is a sum of exp(lowest − value)."""
+    least = tl.where(next_start >= 0, next_lowest, tl.minimum(lowest, next_lowest))
+    mass *= tl.exp(difference(least, lowest))
+    next_mass *= tl.exp(difference(least, next_lowest))
+    return _add(start, least, mass, total, next_start, least, next_mass, next_total)
+
+
+@jit
+def _last(values: tl.tensor, run: tl.constexpr) -> tl.tensor:
+    return tl.sum(tl.where(tl.arange(0, run) == run - 1, values, 0), 0)
+
+
+@jit
+def sum_blocks(
+    cotangent: tl.tensor,
+    plan: tl.tensor,
+    weights: tl.tensor,
+    starts: tl.tensor,
+    lowests: tl.tensor,
+    masses: tl.tensor,
+    totals: tl.tensor,
+    length: tl.tensor,
+    rank: tl.constexpr,
+    entropic: tl.constexpr,
+    sign: tl.constexpr,
+    run: tl.constexpr,
+) -> None:
+    """A program for each row. It notes each element's block, and each block's sums at its start."""
+    row = tl.program_id(0).to(tl.int64) * length
+    begin, held_start = tl.zeros((), tl.int64), tl.zeros((), tl.int64)
+    held_lowest = tl.zeros((), tl.float64)
+    held_mass, held_total = tl.zeros((), tl.float64), tl.zeros((), tl.float64)
+    while begin < length:
+        position = begin + tl.arange(0, run)
+        exists = position < length
+        is_first, _, incoming, weight = _element(
+            cotangent, plan, weights, row, position, exists, rank, entropic
+        )
+        start = tl.where(is_first, position, -1)
+        if entropic and not rank:
+            terms = start, sign * weight, tl.full((run,), 1.0, tl.float64), incoming
+            start, lowest, mass, total = tl.associative_scan(terms, 0, _add_softly)
+            start, lowest, mass, total = _add_softly(
+                held_start, held_lowest, held_mass, held_total, start, lowest, mass, total
+            )
+        else:
+            terms = start, weight, weight, weight * incoming
+            start, lowest, mass, total = tl.associative_scan(terms, 0, _add)
+            start, lowest, mass, total = _add(
+                held_start, held_lowest, held_mass, held_total, start, lowest, mass, total
+            )
+        is_last = exists & (tl.load(plan + row + position + 1, position + 1 < length, -1) < 0)
+        tl.store(starts + row + position, start.to(tl.int32), exists)
+        tl.store(lowests + row + start, lowest, is_last)
+        tl.store(masses + row + start, mass, is_last)
+        tl.store(totals + row + start, total, is_last)
+        held_start, held_lowest = _last(start, run), _last(lowest, run)
+        held_mass, held_total = _last(mass, run), _last(total, run)
+        begin += run
+
+
+@jit
+def share_out(
+    cotangent: tl.tensor,
+    plan: tl.tensor,
+    weights: tl.tensor,
+    starts: tl.tensor,
+    lowests: tl.tensor,
+    masses: tl.tensor,
+    totals: tl.tensor,
+    inverse_strength: tl.tensor,
+    gradient: tl.tensor,
+    count: tl.tensor,
+    length: tl.tensor,
+    rank: tl.constexpr,
+    entropic: tl.constexpr,
+    sign: tl.constexpr,
+    run: tl.constexpr,
+) -> None:
+    at = tl.program_id(0).to(tl.int64) * run + tl.arange(0, run)
+    exists, position = at < count, at % length
+    row = at - position
+    _, index, incoming, weight = _element(
+        cotangent, plan, weights, row, position, exists, rank, entropic
+    )
+    block = row + tl.load(starts + at, exists, 0)
+    mass = tl.load(masses + block, exists, 1.0)
+    result = tl.load(totals + block, exists, 0.0) / mass
+    if rank:
+        # r g / r may round, and a lone element must get exactly 0.
+        factor = tl.where(weight == mass, 0.0, weight)
+        result = factor * (incoming - result) * (sign * tl.load(inverse_strength))
+    elif entropic:
+        result *= tl.exp(difference(tl.load(lowests + block, exists, 0.0), sign * weight))
+    tl.store(gradient + row + index, result.to(gradient.dtype.element_ty), exists)

@@ -1,0 +1,109 @@
+"""The files that make up a project's code: to tell whether it has changed, and to ship it."""
+
+import hashlib
+import io
+import os
+import zipfile
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from gradmark.loading.git import GitError, git
+from gradmark.loading.project import Project
+from gradmark.vocabulary.errors import GradmarkError
+
+MAX_PARCEL_BYTES = 64 * 2**20
+_CODE = {".py", ".pyx", ".c", ".cc", ".cpp", ".cu", ".h", ".hpp", ".cuh", ".so", ".toml"}
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """A project on its way to another machine."""
+
+    archive: bytes
+    origin: Path  # the working tree's project folder, which the copy must stand in for
+
+    def unpack(self, folder: Path) -> Project:
+        copy = folder.resolve() / "tree"
+        copy.mkdir(parents=True)
+        with zipfile.ZipFile(io.BytesIO(self.archive)) as archive:
+            for entry in archive.infolist():
+                Path(archive.extract(entry, copy)).chmod(entry.external_attr >> 16 & 0o777)
+        return Project(copy, copy_of=(self.origin, copy))
+
+
+def code_digest(project: Project, store: Path) -> str:
+    digest = hashlib.sha256()
+    for root in dict.fromkeys([project.root, project.built_in_root / "ops"]):
+        for path in _likely_code(root, store):
+            if path.suffix.casefold() in _CODE:
+                with suppress(OSError), path.open("rb") as file:
+                    content = hashlib.file_digest(file, "sha256").digest()
+                    digest.update(bytes(path.relative_to(root)) + content)
+    return digest.hexdigest()[:16]
+
+
+def pack(project: Project, store: Path) -> Parcel:
+    """Hidden files, the store and what git ignores stay at home."""
+    root, origin = project.root, project.root
+    if project.copy_of:
+        tree, copy = project.copy_of
+        paths, origin = list(_walk(root, store)), tree / root.relative_to(copy)
+    else:
+        paths = _known_to_git(root, store) or list(_likely_code(root, store))
+    sizes = {path: path.stat().st_size for path in paths if path.is_file()}
+    if sum(sizes.values()) > MAX_PARCEL_BYTES:
+        largest = max(sizes, key=sizes.__getitem__).relative_to(root)
+        raise GradmarkError(
+            f"the project is too large to ship to a cluster (the limit is 64 MiB); its largest "
+            f"file is {largest}, and what git ignores is left out"
+        )
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
+        for path in sizes:
+            try:
+                archive.write(path, path.relative_to(root))
+            except (OSError, UnicodeError) as error:
+                raise GradmarkError(f"cannot ship {path.relative_to(root)}: {error}") from None
+    return Parcel(buffer.getvalue(), origin)
+
+
+def _known_to_git(root: Path, store: Path) -> list[Path]:
+    try:
+        names = git(root, "ls-files", "-z", "--cached", "--others", "--exclude-standard")
+    except GitError:
+        return []
+    listed = {root / name for name in names.split("\0") if name}  # a submodule is one name
+    return [
+        path for path in _walk(root, store) if path in listed or not listed.isdisjoint(path.parents)
+    ]
+
+
+def _likely_code(root: Path, store: Path) -> Iterator[Path]:
+    """The top folder's own files, and the folders in it that hold code. The rest may be huge."""
+    for entry in sorted(root.glob("[!.]*")):
+        if not entry.is_dir():
+            yield from [entry] * (entry.suffix.casefold() in _CODE)
+        elif entry.name in ("ops", "src") or any(x.suffix in _CODE for x in entry.glob("*")):
+            yield from () if _is_foreign(entry, store) else _walk(entry, store)
+
+
+def _walk(top: Path, store: Path) -> Iterator[Path]:
+    seen = set()
+    for folder, folders, files in os.walk(top, followlinks=True):
+        seen.add(Path(folder).resolve())
+        inner = (Path(folder, name) for name in sorted(folders))
+        folders[:] = [
+            x.name for x in inner if not _is_foreign(x, store) and x.resolve() not in seen
+        ]
+        yield from (Path(folder, name) for name in sorted(files) if not name.startswith("."))
+
+
+def _is_foreign(folder: Path, store: Path) -> bool:
+    return (
+        folder.name.startswith(".")
+        or folder.name in ("__pycache__", "node_modules")
+        or folder.resolve() == store.resolve()
+        or any(map(os.path.exists, (folder / "pyvenv.cfg", folder / "conda-meta")))
+    )

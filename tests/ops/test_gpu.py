@@ -1,0 +1,168 @@
+"""The GPU kernels against the oracle: on a card, and through Triton's interpreter without one."""
+
+import math
+import os
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy import special
+
+from gradmark.instruments.agreement import Oracle
+from gradmark.instruments.reference import Reference
+from gradmark.ops import piecewise, sorting, surrogate
+from gradmark.ops.sorting import reference
+from support.catalogue import OPS, Variant, assert_near, evaluate, gradient
+from support.projects import CHECKOUT, python
+
+IS_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+interpreted = pytest.mark.skipif(not IS_INTERPRETED, reason="a card runs these kernels")
+on_either = pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=interpreted), pytest.param("cuda", marks=pytest.mark.cuda)]
+)
+WITH_KERNELS = [name for name, op in OPS.items() if "triton" in op.implementations]
+INF, NAN = math.inf, math.nan
+
+
+def assert_agrees(variant, shape, dtype, device, layout=lambda x: x):
+    problem = replace(
+        variant.problem(shape, dtype).map_floating(layout), device=torch.device(device)
+    )
+    oracle = Oracle(Reference(variant.reference, problem, seed=0), variant.op.gradient)
+    agreement = oracle.judge(variant.function)
+    assert [str(each) for each in agreement.mismatches] == []
+    assert max(agreement.value_error, agreement.grad_error) < 200 * torch.finfo(dtype).eps
+
+
+def on(device, function, **options):
+    return lambda *x: function(*(each.to(device) for each in x), **options).cpu()
+
+
+@on_either
+@pytest.mark.parametrize("name", WITH_KERNELS)
+def test_agrees_with_the_reference(name, device):
+    for params in OPS[name].params or [{}]:
+        variant = Variant(OPS[name], "triton", params)
+        assert_agrees(variant, (3, 13), torch.float64, device)
+        assert_agrees(variant, (2, 3, 4), torch.float32, device, lambda x: x.mT.contiguous().mT)
+        assert_agrees(variant, (1, 1), torch.float16, device)
+        for shape in ((0, 3), (3, 0)):
+            problem = replace(variant.problem(shape), device=torch.device(device))
+            assert all(each.eq(0).all() for each in evaluate(variant.function, problem)[1])
+
+
+@on_either
+@pytest.mark.parametrize("shape", [(5000, 1), (130, 70), (3, 5, 2100), (70, 3, 7)], ids=str)
+@pytest.mark.parametrize("slopes", ["shared", "channel"])
+def test_piecewise_sums_over_many_tiles(shape, slopes, device):
+    variant = Variant(OPS["piecewise_linear"], "triton", {"slopes": slopes})
+    assert_agrees(variant, shape, torch.float32, device)
+
+
+@on_either
+@pytest.mark.parametrize(
+    ("dtype", "reach", "rtol"), [(torch.float32, 12, 2e-5), (torch.float64, 36, 1e-12)]
+)
+def test_gauss_max_keeps_its_tail(dtype, reach, rtol, device):
+    x = torch.linspace(-reach, reach, 2001, dtype=dtype)
+    function = on(device, surrogate.gauss_max, b=0.0, sigma=1.0, implementation="triton")
+    actual = gradient(function, x, torch.ones_like(x), dtype)[1]
+    assert_near(actual, special.ndtr(x.double().numpy()), rtol=rtol)
+    masked = on(device, surrogate.gauss_max, b=-INF, implementation="triton")
+    assert_near(gradient(masked, [-INF, 0, NAN], [1, 1, 1], dtype)[1], [0.5, 1, NAN])
+
+
+@on_either
+@settings(max_examples=25)
+@given(
+    x=st.lists(st.integers(-6, 6).map(float) | st.floats(-9, 9, width=32), min_size=1, max_size=40),
+    name=st.sampled_from(["soft_sort", "soft_rank"]),
+    regularization=st.sampled_from(["l2", "kl"]),
+    regularization_strength=st.sampled_from([0, 0.01, 0.3, 3.0, 100.0]),
+    descending=st.booleans(),
+)
+def test_the_solver_matches_the_textbook(device, x, name, **options):
+    x = torch.tensor(x, dtype=torch.float64)
+    ours = on(device, getattr(sorting, name), implementation="triton", **options)
+    assert_near(ours(x), getattr(reference, name)(x, **options), rtol=1e-9, atol=1e-9)
+
+
+@on_either
+@pytest.mark.parametrize("regularization", ["l2", "kl"])
+@pytest.mark.parametrize(("name", "strength"), [("soft_rank", 0.08), ("soft_sort", 8.0)])
+def test_blocks_that_span_a_programs_runs(monkeypatch, name, strength, regularization, device):
+    monkeypatch.setattr("gradmark.ops.sorting.triton_kernels.RUN", 8)
+    options = {
+        "regularization": regularization,
+        "regularization_strength": strength,
+        "descending": True,
+    }
+    assert_agrees(Variant(OPS[name], "triton", options), (2, 37), torch.float64, device)
+
+
+@on_either
+@pytest.mark.parametrize("regularization", ["l2", "kl"])
+def test_extreme_values(regularization, device):
+    rank = on(
+        device,
+        sorting.soft_rank,
+        regularization=regularization,
+        regularization_strength=0.1,
+        implementation="triton",
+    )
+    rows = [[-INF, INF, 3, -INF], [1e8, 1e8, 0, 1], [1, NAN, 2, 3]]
+    assert_near(rank(torch.tensor(rows)), [[1.5, 4, 3, 1.5], [3.5, 3.5, 1, 2], [NAN] * 4])
+
+
+def test_every_kernel_compiles_for_sm_90(tmp_path):
+    """Through Triton's own launch path, which specialises on the arguments."""
+    done = python(
+        (CHECKOUT / "tests/support/compile_triton.py").read_text(),
+        TRITON_INTERPRET="0",
+        TRITON_CACHE_DIR=str(tmp_path),
+    )
+    assert done.returncode == 0, done.stderr
+    kernels = "_backward _forward _share_out join share_out start_alone sum_blocks write_results"
+    assert sorted({*done.stdout.split()}) == kernels.split()
+
+
+def test_they_are_never_the_default_and_refuse_the_cpu(monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    for loaders in (
+        sorting.projection.LOADERS,
+        piecewise.functions.LOADERS,
+        surrogate.implementations.LOADERS["gauss_max"],
+    ):
+        choose = sorting.projection.choice.chooser(loaders)
+        assert choose(None, False) == "eager"
+        with pytest.raises(ValueError, match="CUDA only"):
+            choose("triton", True)
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_the_torch_only_implementation_keeps_to_its_inputs_device(name):
+    """With another default device, a tensor that was made without naming one spoils the result."""
+    for params in OPS[name].params or [{}]:
+        variant = Variant(
+            OPS[name],
+            next(x for x, each in OPS[name].implementations.items() if not each.devices),
+            params,
+        )
+        problem = variant.problem()
+        (expected,), gradients = evaluate(variant.function, problem)
+        arguments = problem.fresh()
+        with torch.device("meta"):
+            output = variant.function(*arguments)
+            found = torch.autograd.grad(output, arguments[0], torch.ones_like(output))[0]
+        assert torch.equal(output, expected) and found.device == gradients[0].device
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("name", OPS)
+def test_every_op_runs_on_a_card(name):
+    for implementation in {"eager", "triton"} & {*OPS[name].implementations}:
+        for params in OPS[name].params or [{}]:
+            for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
+                assert_agrees(Variant(OPS[name], implementation, params), (33, 2500), dtype, "cuda")
