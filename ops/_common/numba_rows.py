@@ -17,14 +17,17 @@ AnyFunction = TypeVar("AnyFunction", bound=Callable[..., Any])
 ELEMENTS_PER_THREAD = 2**15  # below this, waking a thread costs more than it saves
 
 
-def jit(function: AnyFunction) -> AnyFunction:
-    return cast(AnyFunction, numba.njit(cache=True, nogil=True, error_model="numpy")(function))
+def jit(function: AnyFunction, **options: Any) -> AnyFunction:
+    compile_ = functools.partial(numba.njit, function, nogil=True, error_model="numpy", **options)
+    try:
+        return cast(AnyFunction, compile_(cache=True))
+    except RuntimeError:  # neither the package's folder nor the user's cache can be written to
+        return cast(AnyFunction, compile_())
 
 
 def jit_reordering_sums(function: AnyFunction) -> AnyFunction:
     """As `jit`, and sums may vectorise. NaN and inf keep their meaning."""
-    compile_ = numba.njit(cache=True, nogil=True, error_model="numpy", fastmath={"reassoc"})
-    return cast(AnyFunction, compile_(function))
+    return jit(function, fastmath={"reassoc"})
 
 
 def array(tensor: Tensor, *shape: int) -> Array:

@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from gradmark.instruments.transpose import linear_transpose
     from gradmark.loading.extensions import load_extension
     from gradmark.loading.frame import load
+    from gradmark.scripting import benchmark
     from gradmark.vocabulary.errors import BuildError, GradmarkError, UnavailableError
     from gradmark.vocabulary.op import Implementation, Op
 
@@ -20,6 +21,7 @@ __all__ = [
     "Op",
     "UnavailableError",
     "assert_gradients",
+    "benchmark",
     "linear_transpose",
     "load",
     "load_extension",
@@ -33,6 +35,7 @@ _HOMES = {
     "Op": "vocabulary.op",
     "UnavailableError": "vocabulary.errors",
     "assert_gradients": "instruments.checking.assertion",
+    "benchmark": "scripting",
     "linear_transpose": "instruments.transpose",
     "load": "loading.frame",
     "load_extension": "loading.extensions",

@@ -10,6 +10,8 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
+
 CHECKOUT = Path(__file__).parents[2]
 COMMAND = [sys.executable, "-P", "-m", "gradmark"]
 SETTINGS = "[tool.gradmark]\ninterpreters = 1\nbudget = 0.05\n"
@@ -32,7 +34,7 @@ class Outcome:
 
 class Project:
     def __init__(self, root):
-        self.root = root
+        self.root, self.prefix, self.command = root, _own_cpu(), COMMAND
         self.write("pyproject.toml", SETTINGS)
 
     def write(self, name, text):
@@ -43,7 +45,7 @@ class Project:
 
     def gradmark(self, *arguments, **environment):
         done = subprocess.run(
-            [*_own_cpu(), *COMMAND, *map(str, arguments)],
+            [*self.prefix, *self.command, *map(str, arguments)],
             cwd=self.root,
             env=users_environment() | environment,
             capture_output=True,
@@ -56,7 +58,7 @@ class Project:
     def start(self, *arguments):
         """The command, left running."""
         return subprocess.Popen(
-            [*_own_cpu(), *COMMAND, *map(str, arguments)],
+            [*self.prefix, *self.command, *map(str, arguments)],
             cwd=self.root,
             env=users_environment(),
             stdout=subprocess.PIPE,
@@ -81,6 +83,16 @@ class Project:
 
 def users_environment():
     return {name: x for name, x in os.environ.items() if not name.startswith(("GITHUB", "TRITON"))}
+
+
+def obeying_permissions():
+    """What to put before a command, since root may otherwise write anywhere."""
+    if os.geteuid():
+        return []
+    prefix = ["setpriv", "--bounding-set=-dac_override"]
+    if not shutil.which("setpriv") or subprocess.run([*prefix, "true"]).returncode:
+        pytest.skip("root cannot give up its right to write anywhere")
+    return prefix
 
 
 def _own_cpu():

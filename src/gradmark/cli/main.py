@@ -1,6 +1,7 @@
 """The `gradmark` command. Each subcommand imports what it needs when it runs, so help is quick."""
 
 import io
+import os
 import signal
 import sys
 from typing import Annotated
@@ -13,6 +14,8 @@ from gradmark.cli import (
     bisect,
     check,
     compare,
+    exchange,
+    init,
     listing,
     machine,
     nightly,
@@ -24,6 +27,7 @@ from gradmark.cli.exit_codes import ExitCode
 from gradmark.vocabulary.errors import GradmarkError
 
 app = Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command("init")(init.init)
 app.command("run")(run.run)
 app.command("check")(check.check)
 app.command("compare")(compare.compare)
@@ -34,6 +38,8 @@ app.add_typer(alerts.app, name="alerts")
 app.command("history")(alerts.history)
 app.command("report")(report.report)
 app.command("profile")(profile.profile)
+app.command("import")(exchange.import_results)
+app.command("export")(exchange.export)
 app.command("list")(listing.list_ops)
 app.command("calibrate")(machine.calibrate)
 app.command("doctor")(machine.doctor)
@@ -58,6 +64,8 @@ def _root(
 
 
 def main() -> None:
+    if os.name != "posix":
+        sys.exit("gradmark's commands need fork, so Linux or macOS. On Windows, use WSL.")
     # Leave through the `finally` blocks, which end the workers.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     if isinstance(sys.stdout, io.TextIOWrapper):

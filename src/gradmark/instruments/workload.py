@@ -49,6 +49,11 @@ class Workload:
         ends = outputs if isinstance(outputs, Tensor) else [outputs[index] for index in self._ends]
         return torch.autograd.grad(ends, self._variables, self._cotangents, allow_unused=True)
 
+    def iterate(self) -> None:
+        """For another tool's timer."""
+        self.backward(self.forward())
+        self.device.synchronize()
+
     def warm_up(self, discard_page_faults: bool) -> None:
         """Grow the heap to its working size, and learn roughly how long an iteration takes."""
         self._repeats_left = MAX_REPEATS if discard_page_faults else 0

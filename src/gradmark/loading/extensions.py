@@ -89,7 +89,9 @@ def _read_with_headers(sources: list[Path], flags: Sequence[str]) -> list[bytes]
 
 def _build_key(compiler: Compiler, flags: Sequence[str], texts: list[bytes]) -> str:
     torch_build = (torch.__version__, torch.version.git_version, sys.implementation.cache_tag)
-    parts = (compiler, tuple(flags), cpu_model(), cpu_features(), torch_build, texts)
+    # Headers count by their text, so that a copy of a project in another folder is not built again.
+    others = tuple(flag for flag in flags if not flag.startswith("-I"))
+    parts = (compiler, others, cpu_model(), cpu_features(), torch_build, texts)
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:20]
 
 

@@ -2,6 +2,7 @@
 
 import zlib
 from dataclasses import dataclass
+from importlib.metadata import entry_points
 from pathlib import Path
 
 from gradmark.vocabulary.catalogue import OpFile
@@ -27,8 +28,8 @@ class Project:
         return self.root if self.is_gradmark else BUILT_IN_ROOT
 
     def op_files(self) -> list[OpFile]:
-        """Built-in files first, so that a project can extend or replace their ops."""
-        files = _op_files(self.built_in_root / "ops", "gradmark.ops")
+        """The project's come last, so that it can extend or replace the others' ops."""
+        files = _op_files(self.built_in_root / "ops", "gradmark.ops") + _installed_op_files()
         return files if self.is_gradmark else files + _op_files(self.root / "ops", "ops")
 
     def op_files_at(self, path: Path, label: str) -> list[OpFile]:
@@ -71,6 +72,19 @@ def _op_files(folder: Path, package: str) -> list[OpFile]:
         for path in sorted(folder.glob("[!_.]*"))
         if path.suffix == ".py" or (path / "__init__.py").is_file()
     ]
+
+
+def _installed_op_files() -> list[OpFile]:
+    """From entry points, which are only read here. Workers import them."""
+    files = []
+    for entry in sorted(entry_points(group="gradmark.ops"), key=lambda entry: entry.value):
+        module, _, function = (part.strip() for part in entry.value.partition(":"))
+        stem = Path(str(entry.dist.locate_file(module.replace(".", "/"))) if entry.dist else module)
+        path = stem if stem.is_dir() else Path(f"{stem}.py")
+        files.append(
+            OpFile(module, path, entry.dist.name if entry.dist else module, function or None)
+        )
+    return files
 
 
 def _suites(root: Path) -> dict[str, Path]:

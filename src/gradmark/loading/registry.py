@@ -1,11 +1,13 @@
 """Imports op files and describes what they register. This runs in workers."""
 
+import functools
 import importlib
 import importlib.machinery
 import importlib.util
 import json
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from operator import attrgetter
 
 import gradmark.ops
 from gradmark.loading import isolation
@@ -32,7 +34,9 @@ def enter_project(project: Project, watches: bool = False) -> None:
 
 def import_file(file: OpFile) -> None:
     if not file.is_loose or file.module in sys.modules:
-        importlib.import_module(file.module)
+        module = importlib.import_module(file.module)
+        if file.function and callable(named := attrgetter(file.function)(module)):
+            _call_once(named)
         return
     # A file outside ops/, named on the command line. It imports its neighbours as a script does.
     source = file.path / "__init__.py" if file.path.is_dir() else file.path
@@ -42,6 +46,11 @@ def import_file(file: OpFile) -> None:
     sys.path.append(str(file.path.parent))
     sys.modules[file.module] = module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
+
+
+@functools.cache
+def _call_once(register: Callable[[], object]) -> None:
+    register()
 
 
 def find_op(name: str, files: Iterable[OpFile]) -> Op:
@@ -72,9 +81,10 @@ class Scanner:
         return {op.name: self._entry(op) for op in created_ops}
 
     def _clashes(self, first: Op, second: Op) -> bool:
-        """A project's op replaces a built-in of its name, and a loose file's replaces either."""
+        """Of built-in, installed, the project's and a loose file's, each replaces those before."""
         homes = self._homes[first, None], self._homes[second, None]
-        return first.name == second.name and len({(x.is_built_in, x.is_loose) for x in homes}) == 1
+        kinds = {(home.is_built_in, home.is_own, home.is_loose) for home in homes}
+        return first.name == second.name and len(kinds) == 1
 
     def _entry(self, op: Op) -> OpEntry:
         reference_keywords, takes_any = keyword_names(op.reference)

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -69,6 +70,7 @@ _PLAIN_FIELDS = (
 
 def to_summary(measurement: Measurement) -> Row:
     speedup = measurement.speedup
+    bounds = speedup if speedup and speedup.high < math.inf else None
     return {
         **measurement.case.to_json(),
         "params": measurement.case.params.text,
@@ -77,8 +79,8 @@ def to_summary(measurement: Measurement) -> Row:
         **{f"{phase}_s": measurement.median_s(phase) for phase in PHASES},
         "first_call_s": measurement.first_call_s,
         "speedup": speedup and speedup.ratio,
-        "speedup_low": speedup and speedup.low,
-        "speedup_high": speedup and speedup.high,
+        "speedup_low": bounds and bounds.low,
+        "speedup_high": bounds and bounds.high,
     }
 
 
@@ -93,7 +95,8 @@ def to_row(measurement: Measurement, usual: Environment) -> Row:
 
 
 def from_row(row: Row) -> Measurement:
-    speedup = row["speedup"] and Interval(row["speedup"], row["speedup_low"], row["speedup_high"])
+    bounds = row["speedup_low"] or 0.0, row["speedup_high"] or math.inf
+    speedup = row["speedup"] and Interval(row["speedup"], *bounds)
     processes = tuple(map(_process, row.get("samples") or ()))
     return Measurement(
         Case.from_json(row),

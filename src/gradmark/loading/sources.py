@@ -105,5 +105,9 @@ def _is_foreign(folder: Path, store: Path) -> bool:
         folder.name.startswith(".")
         or folder.name in ("__pycache__", "node_modules")
         or folder.resolve() == store.resolve()
-        or any(map(os.path.exists, (folder / "pyvenv.cfg", folder / "conda-meta")))
+        or is_an_environment(folder)
     )
+
+
+def is_an_environment(folder: Path) -> bool:
+    return any(map(os.path.exists, (folder / "pyvenv.cfg", folder / "conda-meta")))

@@ -1,7 +1,7 @@
 """Reads the store: a folder per run. See docs/reference.md for the format."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, timedelta
@@ -88,6 +88,14 @@ def stored_runs(store: Path, warn: Callable[[str], None]) -> list[StoredRun]:
         if not runs.setdefault(run.header.run_id, run).is_finished and run.is_finished:
             runs[run.header.run_id] = run
     return _with_shards_joined(sorted(runs.values(), key=lambda run: run.header.started))
+
+
+def readable(runs: Iterable[StoredRun], warn: Callable[[str], None]) -> Iterator[Run]:
+    for run in runs:
+        try:
+            yield run.read()
+        except GradmarkError as error:
+            warn(str(error))
 
 
 def read_journal(folder: Path) -> pa.Table:

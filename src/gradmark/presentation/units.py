@@ -42,6 +42,8 @@ def error(value: float | None) -> str:
 
 
 def speedup(interval: Interval) -> str:
+    if interval.high == math.inf:
+        return f"{digits(interval.ratio)}×"
     return f"{digits(interval.ratio)}× ({digits(interval.low)}–{digits(interval.high)})"
 
 

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 Shape = tuple[int, ...]
 Item = TypeVar("Item")
+UNKNOWN = "unknown"  # the dtype and the device of an imported case that names none
 
 
 @dataclass(frozen=True)
@@ -45,13 +46,21 @@ class Case:
 
     @property
     def setting(self) -> str:
-        threads = "1 thread" if self.threads == 1 else f"{self.threads} threads"
-        text = f"{shape_text(self.shape)} {self.dtype} {self.device} {threads} {self.params}"
-        return text.rstrip()
+        words = [self.dtype, self.device]
+        if self.threads:  # an imported case has 0, and may have no shape
+            words.append("1 thread" if self.threads == 1 else f"{self.threads} threads")
+        shape = [shape_text(self.shape)] if self.shape or self.threads else []
+        return " ".join([*shape, *(x for x in words if x != UNKNOWN), *self.params.words()])
+
+    @property
+    def test_id(self) -> str:
+        """What stands in a pytest id's brackets. It is made of values, so it never shifts."""
+        words = [self.implementation, shape_text(self.shape), self.dtype, self.device]
+        return "-".join([*words, f"{self.threads}t", *self.params.words()])
 
     def __str__(self) -> str:
         name = f"{self.op}/{self.implementation}" if self.implementation else self.op
-        return f"{name} {self.setting}"
+        return f"{name} {self.setting}".rstrip()
 
     def to_json(self) -> dict[str, Any]:
         return {**vars(self), "shape": list(self.shape), "params": json.loads(self.params.text)}

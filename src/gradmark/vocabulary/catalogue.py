@@ -15,6 +15,8 @@ class OpFile:
 
     module: str
     path: Path
+    package: str | None = None  # the installed distribution that offers it
+    function: str | None = None  # in the module; calling it registers the ops
 
     @property
     def is_built_in(self) -> bool:
@@ -23,10 +25,14 @@ class OpFile:
     @property
     def is_loose(self) -> bool:
         """Outside ops/, and so known only when it is named."""
-        return "." not in self.module
+        return "." not in self.module and not self.package
+
+    @property
+    def is_own(self) -> bool:
+        return not self.is_built_in and not self.package
 
     def __str__(self) -> str:
-        if self.is_built_in:
+        if not self.is_own:
             return self.module
         return self.path.name if self.is_loose else f"ops/{self.path.name}"
 
@@ -87,7 +93,7 @@ class Catalogue:
     def broken_home(self, op: str) -> BrokenFile | None:
         """The file that would have defined `op`, had it loaded."""
         entry = self.ops.get(op)
-        if entry is not None and not entry.file.is_built_in:
+        if entry is not None and entry.file.is_own:
             return None
         # A project's op replaces a built-in of its name, so the built-in must not stand in for it.
         return next(

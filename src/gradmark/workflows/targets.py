@@ -56,7 +56,7 @@ def choose(
     files = list(request.files)
     if not request.names and not files:
         every = project.op_files()
-        files = [file for file in every if not file.is_built_in] or every
+        files = [file for file in every if file.is_own] or every
     broken = [each for each in catalogue.broken if each.file in files]
     named: list[OpEntry] = []
     for name in request.names:

@@ -1,13 +1,10 @@
 """`assert_gradients`: the checker for one function, in the caller's own process."""
 
-import random
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, get_args
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -25,6 +22,7 @@ from gradmark.instruments.problem import (
     copy_with_layout,
     is_floating,
     make_cotangents,
+    random_state_kept,
 )
 from gradmark.instruments.reference import Reference
 from gradmark.vocabulary.case import Shape
@@ -58,8 +56,8 @@ def assert_gradients(
     if gradient == "surrogate" and reference is None:
         raise ValueError("a surrogate gradient is defined by its reference; pass one")
     arguments = tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,)
-    with _random_state_kept(), torch.enable_grad():
-        subject = _subject(fn, arguments, reference, gradient, seed)
+    with random_state_kept(), torch.enable_grad():
+        subject = subject_of_function(fn, arguments, reference, gradient, seed)
         findings = Examination(subject, DEFAULT).findings()
     failing = ("error", "warning") if strict else ("error",)
     for finding in findings:
@@ -69,7 +67,7 @@ def assert_gradients(
         raise AssertionError("\n\n".join(texts))
 
 
-def _subject(
+def subject_of_function(
     fn: Function, inputs: tuple[Any, ...], reference: Function | None, contract: Contract, seed: int
 ) -> Subject:
     floating = [position for position, value in enumerate(inputs) if is_floating(value)]
@@ -139,15 +137,3 @@ def _as_its_own_reference(function: Function, dtype: torch.dtype, given: Problem
         return tuple(moved(output, CPU, asked) for output in outputs)
 
     return call
-
-
-@contextmanager
-def _random_state_kept() -> Iterator[None]:
-    states = random.getstate(), np.random.get_state()
-    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
-    with torch.random.fork_rng(devices):
-        try:
-            yield
-        finally:
-            random.setstate(states[0])
-            np.random.set_state(states[1])

@@ -127,7 +127,9 @@ for (const section of document.querySelectorAll(".op")) {
   const chart = (name) => section.querySelector(`.${name} .chart`);
   const paint = () => {
     drawScaling(chart("scaling"), selectors.before.get("shape"));
-    drawBars(chart("phases"), selectors.chosen, ["forward", "backward"], seconds, true);
+    // Another tool's timer gives only a total.
+    const phases = selectors.chosen.some((each) => each.forward === null) ? ["total"] : ["forward", "backward"];
+    drawBars(chart("phases"), selectors.chosen, phases, seconds, phases.length > 1);
     drawBars(chart("memory"), selectors.chosen, ["peak", "saved"], bytes, false);
     drawAccuracy(chart("accuracy"), selectors.chosen);
   };

@@ -1,0 +1,101 @@
+"""Checks a case, times it with pytest-benchmark's fixture, and saves the run if asked."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from gradmark.execution.in_process import InProcessContender, borrowed_process, numba_threads
+from gradmark.execution.interpreters import Interpreters
+from gradmark.execution.protocol import CaseError
+from gradmark.loading.git import commit_and_dirty
+from gradmark.loading.project import Project
+from gradmark.loading.registry import enter_project, find_op
+from gradmark.loading.run_writer import write_run
+from gradmark.loading.settings import read_settings
+from gradmark.loading.suites import expand, read_suites
+from gradmark.presentation.exports import benchmark_params, extra_info
+from gradmark.vocabulary.case import Case
+from gradmark.vocabulary.errors import GradmarkError
+from gradmark.vocabulary.records import IN_PROCESS, Measurement, Run, Status
+from gradmark.workflows.plan import prepare
+from gradmark.workflows.run import new_header
+
+
+class ProjectSession:
+    """Workers find the ops, so a file that crashes at import costs only its own cases."""
+
+    def __init__(self, root: Path, config: pytest.Config) -> None:
+        project, results = Project(root), config.getoption("gradmark_results")
+        settings = read_settings(project)
+        given = config.invocation_params.dir / Path(results).expanduser() if results else None
+        self._store = given or root / settings.store
+        self._saves = bool(results or config.getoption("gradmark_save"))
+        self._interpreters = Interpreters(1)
+        config.add_cleanup(self._interpreters.__exit__)
+        self._plan = prepare(project, settings, self._interpreters)
+        self._measurements: dict[Case, Measurement] = {}
+        self._farewell: str | None = None
+        enter_project(project)
+
+    def cases_of(self, path: Path) -> list[Case]:
+        plan = self._plan
+        (suite,) = read_suites(plan.project, [str(path)])
+        cases = expand([suite], plan.catalogue)
+        self._plan = replace(
+            plan.with_cases([*plan.cases, *cases]), suites=(*plan.suites, suite.name)
+        )
+        return cases
+
+    def test(self, case: Case, benchmark: Any) -> None:
+        with borrowed_process():
+            found = self._plan.foregone(case) or self._measure(case, benchmark)
+        self._measurements[case] = found
+        if found.status is Status.SKIPPED:
+            pytest.skip(found.reason or "")
+        if not found.status.is_correct:
+            message = f"{case} is {found.status}: {found.reason}"
+            if found.third_party:
+                pytest.xfail(message)
+            pytest.fail(message, pytrace=False)
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if not self._saves or not self._measurements:
+            return
+        plan = self._plan
+        environment = plan.environment | {"method": IN_PROCESS, "allocator": "system"}
+        header = new_header(
+            replace(plan, environment=environment),
+            *commit_and_dirty(plan.project.root, self._store),
+        )
+        try:
+            write_run(self._store, Run(header, tuple(self._measurements.values())))
+            self._farewell = f"saved an in-process run in {self._store / header.run_id}"
+        except GradmarkError as error:
+            self._farewell = str(error)
+            session.exitstatus = session.exitstatus or pytest.ExitCode.USAGE_ERROR
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if self._farewell:
+            terminalreporter.write_line(f"gradmark: {self._farewell}")
+
+    def _measure(self, case: Case, benchmark: Any) -> Measurement:
+        op = find_op(case.op, self._plan.assignment(case).files)
+        contender = InProcessContender(op, case, self._plan.settings)
+        contender.inspect()
+        if contender.is_running:
+            contender.join_round(0)
+        found, steps = contender.measurement, contender.steps
+        if steps is None:
+            return found
+        benchmark.group, benchmark.param = str(case.point), case.test_id
+        benchmark.params = benchmark_params(found)
+        benchmark.extra_info.update(extra_info(found))
+        try:
+            with numba_threads(case.threads):
+                benchmark(steps.workload.iterate)
+        except (Exception, SystemExit) as error:
+            failure = CaseError.of(error)
+            return self._plan.unmeasured(case, failure.status, failure.reason)
+        return replace(found, reported_s=benchmark.stats.stats.median if benchmark.stats else None)

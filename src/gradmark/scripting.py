@@ -1,0 +1,168 @@
+"""`gradmark.benchmark`: a few callables, measured side by side in a script or a notebook."""
+
+import inspect
+import math
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import torch
+
+from gradmark.execution.in_process import InProcessContender, borrowed_process
+from gradmark.execution.jobs import MachineJob
+from gradmark.instruments.checking.election import Election, elect_reference
+from gradmark.loading.frame import to_frame
+from gradmark.loading.git import commit_and_dirty
+from gradmark.loading.project import Project
+from gradmark.loading.run_writer import new_run_id, write_run
+from gradmark.loading.settings import Settings
+from gradmark.loading.suites import Sweep
+from gradmark.loading.toml_files import validate
+from gradmark.vocabulary.case import Case, by_point
+from gradmark.vocabulary.errors import GradmarkError
+from gradmark.vocabulary.op import Contract, Function, Op, created_ops
+from gradmark.vocabulary.records import IN_PROCESS, Interval, Measurement, Run, RunHeader, Status
+from gradmark.workflows.plan import machine_label
+from gradmark.workflows.run import measure_together, with_speedups
+
+
+def benchmark(
+    implementations: Mapping[str, Function] | Iterable[Function] | Function,
+    shapes: Any,
+    *,
+    inputs: Function | None = None,
+    reference: Function | None = None,
+    gradient: Contract = "exact",
+    dtype: Any = "float32",
+    device: Any = "cpu",
+    threads: int | Sequence[int] = 1,
+    params: Mapping[str, Any] | None = None,
+    name: str = "op",
+    budget: float = 0.45,
+    results: str | os.PathLike[str] | None = None,
+) -> pd.DataFrame:
+    """Check, time and weigh the callables, taking turns in this process.
+
+    Args:
+        implementations: Callables, or a dict by name. The first correct one is the baseline.
+        shapes: A shape or a list of them. `dtype`, `device`, `threads` and each of `params` take a
+            value or a list too, as in a suite.
+        inputs: As for `Op`. Default: a normal tensor for each argument that the first one needs.
+        reference: As for `Op`. Default: the first callable that agrees with finite differences.
+        gradient: As for `Op`.
+        name: The `op` column.
+        budget: Seconds of timing for each case.
+        results: A store to save the run in, marked as in-process.
+
+    Returns:
+        The columns of `gradmark.load`. Speedups have no interval, which takes several processes.
+    """
+    functions = _by_name(implementations)
+    if gradient == "surrogate" and reference is None:
+        raise GradmarkError("a surrogate gradient is defined by its reference; pass one")
+    axes = {"shape": shapes, "dtype": dtype, "device": device, "threads": threads}
+    table = {"op": name, **_as_lists({**axes, "params": params or {}})}
+    cases = list(dict.fromkeys(validate(Sweep, table, "benchmark").cases(functions)))
+    settings = validate(Settings, {"budget": budget}, "benchmark")
+    first = next(iter(functions.values()))
+    op = Op(
+        name,
+        inputs=inputs or _normal_inputs(first, params or {}),
+        reference=reference or first,
+        gradient=gradient,
+    )
+    created_ops.remove(op)  # it is no part of any project
+    for label, function in functions.items():
+        op.implementation(label)(function)
+    header = _header(settings, Path(results or settings.store))
+    with borrowed_process():
+        measurements = _measure(op, cases, settings, needs_reference=reference is None)
+    run = Run(header, tuple(measurements))
+    if results is not None:
+        write_run(Path(results).expanduser(), run)
+    return to_frame(run)
+
+
+def _measure(
+    op: Op, cases: Sequence[Case], settings: Settings, needs_reference: bool
+) -> list[Measurement]:
+    elections: dict[Case, Election] = {}
+    found: dict[Case, Measurement] = {}
+    groups = by_point(cases, lambda case: case)
+    for point in sorted(groups, key=lambda each: math.prod(each.shape)):
+        if obstacle := MachineJob().device_obstacle(point.device):
+            found |= {case: Measurement(case, Status.SKIPPED, obstacle) for case in groups[point]}
+            continue
+        faults: Mapping[str, tuple[Status, str]] = {}
+        if needs_reference:  # chosen at the smallest shape, where finite differences are cheap
+            kind = replace(point, shape=(), threads=0)
+            elections[kind] = election = elections.get(kind) or elect_reference(op, point)
+            op.reference, faults = election.reference, election.faults
+        contenders = {
+            case: InProcessContender(op, case, settings)
+            for case in groups[point]
+            if case.implementation not in faults
+        }
+        measure_together(list(contenders.values()), settings.budget, lambda share: None)
+        measured = [
+            contenders[case].measurement
+            if case in contenders
+            else Measurement(case, *faults[case.implementation])
+            for case in groups[point]
+        ]
+        found |= {each.case: _without_interval(each) for each in with_speedups(measured)}
+    return [found[case] for case in cases]
+
+
+def _without_interval(measurement: Measurement) -> Measurement:
+    speedup = measurement.speedup
+    return replace(measurement, speedup=speedup and Interval(speedup.ratio, 0.0, math.inf))
+
+
+def _header(settings: Settings, store: Path) -> RunHeader:
+    environment, started = MachineJob().describe_environment(), datetime.now(UTC)
+    environment |= {"machine": machine_label(settings, environment), "method": IN_PROCESS}
+    environment = {
+        name: Project(Path.cwd()).without_private_paths(x) for name, x in environment.items()
+    }
+    commit, dirty = commit_and_dirty(Path.cwd(), store)
+    return RunHeader(new_run_id(started), started, (), commit, dirty, environment)
+
+
+def _by_name(given: Any) -> dict[str, Function]:
+    if isinstance(given, Mapping):
+        named = {str(name): function for name, function in given.items()}
+    else:
+        named = {}
+        for function in given if isinstance(given, Iterable) and not callable(given) else [given]:
+            name = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
+            name = name.strip("<>")
+            named[f"{name}_{len(named) + 1}" if name in named else name] = function
+    if not named or not all(map(callable, named.values())):
+        raise GradmarkError("benchmark takes a callable, a list of them, or a dict of them by name")
+    return named
+
+
+def _as_lists(value: Any) -> Any:
+    """As a suite file would hold it."""
+    if isinstance(value, Mapping):
+        return {name: _as_lists(item) for name, item in value.items()}
+    return [_as_lists(item) for item in value] if isinstance(value, list | tuple | range) else value
+
+
+def _normal_inputs(function: Function, params: Mapping[str, Any]) -> Function:
+    try:
+        signature = inspect.signature(getattr(function, "forward", function))
+    except (TypeError, ValueError):  # torch's built-in functions have no signature
+        signature = inspect.Signature()
+    count = sum(
+        each.default is each.empty
+        and each.kind <= each.POSITIONAL_OR_KEYWORD
+        and name not in params
+        for name, each in signature.parameters.items()
+    )
+    return lambda shape: tuple(torch.randn(shape) for _ in range(count or 1))
