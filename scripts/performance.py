@@ -64,7 +64,7 @@ def against_the_hard_sort() -> None:
 
 
 def on_awkward_inputs() -> None:
-    for shape in SHAPES[2::2]:
+    for shape in SHAPES:
         x = torch.randn(shape)
         awkward = {
             "sorted": x.sort().values,
@@ -73,14 +73,16 @@ def on_awkward_inputs() -> None:
             "few values": x.round(),
             "heavy tails": x / torch.randn(shape),
         }
-        for strength in (1, 3 / shape[1]):
-            rank = partial(sorting.soft_rank, regularization_strength=strength)
-            costs = {
-                name: ratio(both_ways(rank, y), both_ways(rank, x)) for name, y in awkward.items()
-            }
-            print(
-                f"soft_rank {shape} at {strength:g}:", *(f"{k} {v:.2f}" for k, v in costs.items())
+        length = shape[1]
+        settings = [(sorting.soft_rank, each) for each in (1, 3 / length)]
+        settings += [(sorting.soft_sort, each) for each in (2 * length, length / 5)]
+        for function, strength in settings:
+            soft = partial(function, regularization_strength=strength)
+            normal = both_ways(soft, x)
+            costs = (
+                f"{name} {ratio(both_ways(soft, y), normal):.2f}" for name, y in awkward.items()
             )
+            print(f"{function.__name__} {shape} at {strength:g}:", *costs)
 
 
 def against_the_floor() -> None:

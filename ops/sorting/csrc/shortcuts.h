@@ -3,8 +3,8 @@
 // Order within a block changes neither its results nor its gradient.
 #pragma once
 
+#include <bit>
 #include <numeric>
-#include <vector>
 
 #include "solver.h"
 #include "sort.h"
@@ -36,9 +36,9 @@ class RankShortcut {
     }
     const Block core{0, sign_ * middle, inside,
                      sign_ * total * model_.scale + inside * (inside - 1) / 2};
+    std::iota(plan, plan + length, 0);
     if (inside < length) return project_with_outliers(row, low, high, core, output, plan);
     fill(core, row, output);
-    std::iota(plan, plan + length, 0);
     plan[0] = ~plan[0];
     return true;
   }
@@ -53,75 +53,73 @@ class RankShortcut {
   }
 
   bool project_with_outliers(const T* row, T low, T high, Block core, T* output, int32_t* plan) {
-    const int64_t inside = core.count, count = length_ - inside;
-    split(row, low, high, plan);
-    if (std::any_of(outliers_.begin(), outliers_.end(), [](T x) { return x != x; })) return false;
-    sorted_.resize(count), order_.resize(count);
-    sort_rows(outliers_.data(), 1, count, sorted_.data(), order_.data());
-    const int64_t above =
-        std::count_if(sorted_.begin(), sorted_.end(), [&](T x) { return x > core.first; });
-    if (above) std::copy_backward(plan, plan + inside, plan + above + inside);
+    const int64_t inside = core.count, count = length_ - inside, most = length_ / 4 + 2;
+    if (!values_)
+      values_ = scratch<T>(2 * most), indices_ = scratch<int32_t>(2 * most),
+      blocks_ = scratch<Block>(most);
+    T *outliers = values_.get(), *sorted = outliers + most;
+    int32_t *places = indices_.get(), *order = places + most;
+    find_outliers(row, low, high, places);
+    int64_t above = 0, nans = 0;
+    for (int64_t k = 0; k < count; ++k) {
+      outliers[k] = sign_ * row[places[k]];
+      above += outliers[k] > core.first, nans += outliers[k] != outliers[k];
+    }
+    if (nans) return false;
+    sort_rows(outliers, 1, count, sorted, order);
 
-    blocks_.clear();
-    const auto push = [&](Block next) {
-      while (!blocks_.empty() && model_.pool(blocks_.back(), next)) blocks_.pop_back();
-      blocks_.push_back(next);
-    };
-    const auto position_of = [&](int64_t k) { return k < above ? k : k + inside; };
+    // The outliers take the two ends of the plan. Insiders that stood there fill their holes.
+    const auto position_of = [=](int64_t k) { return k + (k >= above) * inside; };
+    int32_t* hole = places;
+    for (int64_t k = 0; k < count; ++k) hole += places[k] < above;
+    for (int64_t k = 0; k < count; ++k) {
+      const int64_t at = position_of(k);
+      if (row[at] >= low && row[at] <= high) plan[*hole++] = at;
+      plan[at] = places[order[count - 1 - k]];
+    }
+
+    Block *const first = blocks_.get(), *end = first;
     core.start = above;
     for (int64_t k = 0; k <= count; ++k) {
-      if (k == above) push(core);
-      if (k == count) break;
-      plan[position_of(k)] = places_[order_[count - 1 - k]];
-      push(model_.single(position_of(k), sorted_[count - 1 - k]));
+      const int64_t outlier = std::max<int64_t>(k - (k >= above), 0);
+      Block next =
+          k == above ? core : model_.single(position_of(outlier), sorted[count - 1 - outlier]);
+      while (end > first && model_.pool(end[-1], next)) --end;
+      *end++ = next;
     }
-
-    const auto holds = [](int64_t at) {
-      return [=](const Block& block) { return at < block.start + block.count; };
+    const auto holding = [](const Block* block, int64_t at) {
+      while (at >= block->start + block->count) ++block;
+      return block;
     };
-    fill(*std::find_if(blocks_.begin(), blocks_.end(), holds(above)), row, output);
-    auto block = blocks_.begin();
-    for (int64_t k = 0; k < count; ++k) {
-      block = std::find_if(block, blocks_.end(), holds(position_of(k)));
-      output[plan[position_of(k)]] = model_.results(*block)(0, sorted_[count - 1 - k]);
+    fill(*holding(first, above), row, output);
+    const Block* block = first;
+    for (int64_t k = 0; end - first > 1 && k < count; ++k) {
+      block = holding(block, position_of(k));
+      output[plan[position_of(k)]] = model_.results(*block)(0, sorted[count - 1 - k]);
     }
-    for (const Block& each : blocks_) plan[int64_t(each.start)] = ~plan[int64_t(each.start)];
+    for (block = first; block < end; ++block) plan[int64_t(block->start)] ^= -1;
     return true;
   }
 
-  // Lists the insiders in `plan`. Outliers are rare, so most runs pass as whole vectors.
-  void split(const T* row, T low, T high, int32_t* plan) {
-    constexpr int kRun = 32;
-    const auto is_inside = [=](T x) { return (x >= low) & (x <= high); };
-    outliers_.clear(), places_.clear();
-    for (int64_t begin = 0; begin < length_; begin += kRun) {
-      const int size = std::min<int64_t>(kRun, length_ - begin);
-      int count = 0;
-      if (size == kRun) {
-#pragma omp simd reduction(+ : count)
-        for (int i = 0; i < kRun; ++i) count += is_inside(row[begin + i]);
+  // Vectors turn each run into a mask, so that only the outliers cost a branch.
+  void find_outliers(const T* row, T low, T high, int32_t* places) const {
+    for (int64_t begin = 0; begin < length_; begin += 32) {
+      const uint32_t size = std::min<int64_t>(32, length_ - begin);
+      uint32_t mask = 0;
+#pragma omp simd reduction(| : mask)
+      for (uint32_t i = 0; i < size; ++i) {
+        mask |= uint32_t(!((row[begin + i] >= low) & (row[begin + i] <= high))) << i;
       }
-      if (count == kRun) {
-        std::iota(plan, plan + kRun, int32_t(begin));
-        plan += kRun;
-        continue;
-      }
-      for (int64_t i = begin; i < begin + size; ++i) {
-        if (is_inside(row[i])) [[likely]] {
-          *plan++ = i;
-        } else {
-          outliers_.push_back(sign_ * row[i]), places_.push_back(i);
-        }
-      }
+      for (; mask; mask &= mask - 1) *places++ = begin + std::countr_zero(mask);
     }
   }
 
   Quadratic<true> model_;
   int64_t length_;
   T sign_;
-  std::vector<T> outliers_, sorted_;
-  std::vector<int32_t> places_, order_;
-  std::vector<Block> blocks_;
+  std::unique_ptr<T[]> values_;
+  std::unique_ptr<int32_t[]> indices_;
+  std::unique_ptr<Block[]> blocks_;
 };
 
 // A sort is one block if its k lowest values fall short of the mean by k(n - k)/2ε, for every k.

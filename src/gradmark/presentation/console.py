@@ -75,7 +75,7 @@ def _log_progress(total: int) -> Callable[[object, float], None]:
     def report(subject: object, done: float) -> None:
         nonlocal last
         now = time.monotonic()
-        if done and now - last >= LOG_PROGRESS_SECONDS:
+        if 0 < done < total and now - last >= LOG_PROGRESS_SECONDS:
             last = now
             minutes, seconds = divmod(round((now - start) * (total - done) / done), 60)
             say(f"{int(done)}/{total}, about {minutes}:{seconds:02} left: {subject}", stderr=True)

@@ -39,7 +39,9 @@ def diagnose(subject: Subject, fault: Fault) -> str | None:
                 return cause
         except (NoEvidenceError, RaisedError):
             continue
-    return f"a wrong formula in {'backward' if fault.what.is_gradient else 'forward'}"
+    cause = f"a wrong formula in {'backward' if fault.what.is_gradient else 'forward'}"
+    is_small = 0 < max(map(largest, fault.problem.variables)) < 0.1
+    return cause + "; at inputs this small, perhaps a missing or misplaced epsilon" * is_small
 
 
 def _are_close(first: Tensor, second: Tensor, share: float = 1e-4) -> bool:
@@ -62,7 +64,12 @@ def _cotangent_misused(clues: _Clues) -> str | None:
         return "backward returns nothing for this input, or the graph is cut by a detach"
     if _are_close(scaled, gradient):
         return "backward does not depend on grad_output"
-    if clues.subject.contract != "surrogate" and not _are_close(scaled, -3 * gradient):
+    # A gradient that has cancelled to rounding noise is not linear either, and that says nothing.
+    is_noise = clues.mismatch.expected is not None and largest(gradient) < 1e-6 * largest(
+        clues.mismatch.expected
+    )
+    is_linear = is_noise or _are_close(scaled, -3 * gradient)
+    if clues.subject.contract != "surrogate" and not is_linear:
         return "backward is not linear in grad_output, as if it took abs or clipped"
     uniform = map_cotangents(torch.ones_like, clues.fault.cotangents)
     problem = clues.fault.problem

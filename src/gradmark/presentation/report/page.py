@@ -33,6 +33,7 @@ class OpSection:
     name: str
     anchor: str
     is_timed: bool
+    is_imported: bool  # and so never checked
     columns: list[str]
     grid: dict[str, list[GridCell | None]]  # by implementation
     probed: dict[str, Status]
@@ -123,6 +124,7 @@ def _section(report: Report, op: str) -> OpSection:
         op,
         anchor_of(op),
         any(each.median_s("total") for each in measurements),
+        all(not each.case.threads for each in measurements),
         columns,
         {name: [_cell(groups.get((name, column), [])) for column in columns] for name, _ in groups},
         {review.implementation: review.status for review in reviews},

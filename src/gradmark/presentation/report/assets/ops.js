@@ -123,7 +123,7 @@ function drawAccuracy(element, cases) {
 for (const section of document.querySelectorAll(".op")) {
   const op = JSON.parse(section.dataset.op);
   const cases = data.cases.filter((each) => each.op === op).toSorted((a, b) => a.size - b.size);
-  if (!cases.length) continue;
+  if (!section.querySelector(".charts")) continue;
   const chart = (name) => section.querySelector(`.${name} .chart`);
   const paint = () => {
     drawScaling(chart("scaling"), selectors.before.get("shape"));
