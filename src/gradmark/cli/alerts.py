@@ -40,7 +40,7 @@ def alerts(context: Context, results: options.Results = None, json: options.Json
 @app.command()
 def accept(
     context: Context,
-    ids: Annotated[list[str], Argument(metavar="ID...", help="The start of an id will do.")],
+    ids: Annotated[list[str], Argument(metavar="ID", help="The start of an id will do.")],
     note: Annotated[str, Option("--note", "-m", help="Why; it is kept in the alert file.")] = "",
     results: options.Results = None,
 ) -> None:
@@ -64,7 +64,7 @@ def accept(
 
 
 def history(
-    name: Annotated[str | None, Argument(metavar="[OP or ALERT]", help="Default: all.")] = None,
+    name: Annotated[str | None, Argument(metavar="OP or ALERT", help="Default: all.")] = None,
     op: options.Ops = None,
     implementation: options.Implementations = None,
     shape: options.Shapes = None,

@@ -15,7 +15,7 @@ from gradmark.vocabulary.errors import GradmarkError, unknown
 def check(
     targets: Annotated[
         list[str] | None,
-        Argument(metavar="[OP or FILE]...", help="Default: your own ops, or else the built-in."),
+        Argument(metavar="OP or FILE", help="Default: your own ops, or else the built-in."),
     ] = None,
     op: options.Ops = None,
     implementation: options.Implementations = None,

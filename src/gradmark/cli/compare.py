@@ -20,9 +20,7 @@ RunName = Annotated[
 
 def compare(
     base: Annotated[str, Argument(metavar="BASE", help="A git revision.")],
-    head: Annotated[
-        str | None, Argument(metavar="[HEAD]", help="Default: the working tree.")
-    ] = None,
+    head: Annotated[str | None, Argument(metavar="HEAD", help="Default: the working tree.")] = None,
     suite: options.Suites = None,
     op: options.Ops = None,
     implementation: options.Implementations = None,

@@ -16,7 +16,7 @@ FORMATS = ("pytest-benchmark", "csv")
 
 
 def import_results(
-    paths: Annotated[list[str], Argument(metavar="PATH...", help="Files, or folders of them.")],
+    paths: Annotated[list[str], Argument(metavar="PATH", help="Files, or folders of them.")],
     machine: Annotated[
         str | None, Option(metavar="LABEL", help="One label for all, if host names keep changing.")
     ] = None,
@@ -57,7 +57,7 @@ def import_results(
 
 def export(
     run: Annotated[
-        str, Argument(metavar="[RUN]", help="An id's start, a commit, latest or latest~N.")
+        str, Argument(metavar="RUN", help="An id's start, a commit, latest or latest~N.")
     ] = "latest",
     out: Annotated[str | None, Option(metavar="PATH", help="Default: stdout.")] = None,
     form: Annotated[

@@ -2,47 +2,61 @@
 
 import io
 import os
+import pkgutil
 import signal
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 from typer import Exit, Option, Typer
 
 import gradmark
-from gradmark.cli import (
-    alerts,
-    bisect,
-    check,
-    compare,
-    exchange,
-    init,
-    listing,
-    machine,
-    nightly,
-    profile,
-    report,
-    run,
-)
-from gradmark.cli.exit_codes import ExitCode
 from gradmark.vocabulary.errors import GradmarkError
 
-app = Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.command("init")(init.init)
-app.command("run")(run.run)
-app.command("check")(check.check)
-app.command("compare")(compare.compare)
-app.command("diff")(compare.diff)
-app.command("bisect")(bisect.bisect)
-app.command("nightly")(nightly.nightly)
-app.add_typer(alerts.app, name="alerts")
-app.command("history")(alerts.history)
-app.command("report")(report.report)
-app.command("profile")(profile.profile)
-app.command("import")(exchange.import_results)
-app.command("export")(exchange.export)
-app.command("list")(listing.list_ops)
-app.command("calibrate")(machine.calibrate)
-app.command("doctor")(machine.doctor)
+COMMANDS = {
+    "init": "init:init",
+    "run": "run:run",
+    "check": "check:check",
+    "compare": "compare:compare",
+    "diff": "compare:diff",
+    "bisect": "bisect:bisect",
+    "nightly": "nightly:nightly",
+    "alerts": "alerts:app",
+    "history": "alerts:history",
+    "report": "report:report",
+    "profile": "profile:profile",
+    "import": "exchange:import_results",
+    "export": "exchange:export",
+    "list": "listing:list_ops",
+    "calibrate": "machine:calibrate",
+    "doctor": "machine:doctor",
+}
+
+
+def build_app(asked: str | None) -> Typer:
+    """Options are slow to set up, so only the command that is asked for gets its own."""
+    # Plain help, because rich's takes a fifth of a second more.
+    app = Typer(
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+    )
+    app.callback()(_root)
+    for name in [asked] if asked in COMMANDS else COMMANDS:
+        command = pkgutil.resolve_name(f"gradmark.cli.{COMMANDS[name]}")
+        if name != asked:
+            app.command(name, short_help=_summary(command))(lambda: None)
+        elif isinstance(command, Typer):
+            app.add_typer(command, name=name)
+        else:
+            app.command(name)(command)
+    return app
+
+
+def _summary(command: Typer | Callable[..., None]) -> str:
+    group = command.registered_callback if isinstance(command, Typer) else None
+    return ((group.callback if group else command).__doc__ or "").partition("\n")[0]
 
 
 def _show_version(asked: bool) -> None:
@@ -51,7 +65,6 @@ def _show_version(asked: bool) -> None:
         raise Exit
 
 
-@app.callback()
 def _root(
     version: Annotated[
         bool, Option("--version", callback=_show_version, is_eager=True, help="Print the version.")
@@ -71,8 +84,9 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     try:
-        app(prog_name="gradmark")
+        build_app(next((word for word in sys.argv[1:] if word != "--"), None))(prog_name="gradmark")
     except GradmarkError as error:
+        from gradmark.cli.exit_codes import ExitCode
         from gradmark.presentation.console import say
 
         say(("error: ", "bold red"), str(error), stderr=True)

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 def nightly(
     suites: Annotated[
         list[str] | None,
-        Argument(metavar="[SUITE]...", help="Default: your nightly, or your own, or the built-in."),
+        Argument(metavar="SUITE", help="Default: your nightly, or your own, or the built-in."),
     ] = None,
     report: options.Reports = None,
     junit: Annotated[str | None, Option(metavar="PATH", help="Write JUnit XML.")] = None,

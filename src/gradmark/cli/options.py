@@ -9,7 +9,7 @@ from gradmark.vocabulary.errors import GradmarkError
 
 
 def _filter(*names: str, metavar: str, help: str) -> Any:
-    return Option(*names, metavar=metavar, help=help, rich_help_panel="Filters (each may repeat)")
+    return Option(*names, metavar=metavar, help=f"{help} May repeat.")
 
 
 Ops = Annotated[list[str] | None, _filter("--op", metavar="NAME", help="Only this op; * matches.")]

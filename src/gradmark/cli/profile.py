@@ -15,7 +15,7 @@ from gradmark.vocabulary.errors import GradmarkError
 
 def profile(
     name: Annotated[
-        str | None, Argument(metavar="[OP or ALERT]", help="An op, or an alert's id.")
+        str | None, Argument(metavar="OP or ALERT", help="An op, or an alert's id.")
     ] = None,
     suite: options.Suites = None,
     op: options.Ops = None,

@@ -10,7 +10,7 @@ from gradmark.cli.context import open_project
 
 def report(
     run: Annotated[
-        str, Argument(metavar="[RUN]", help="An id's start, a commit, latest or latest~N.")
+        str, Argument(metavar="RUN", help="An id's start, a commit, latest or latest~N.")
     ] = "latest",
     out: Annotated[
         str | None,

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 def run(
     suites: Annotated[
         list[str] | None,
-        Argument(metavar="[SUITE]...", help="Names or paths. Default: your own, or else quick."),
+        Argument(metavar="SUITE", help="Names or paths. Default: your own, or else quick."),
     ] = None,
     op: options.Ops = None,
     implementation: options.Implementations = None,
