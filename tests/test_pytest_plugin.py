@@ -21,7 +21,7 @@ op.implementation("peer", third_party=True)(lambda x, k: x)
 op.implementation("absent", requires="no_such_package")(lambda x, k: x)
 """
 SUITE = '# mine\n[[sweep]]\nop = "cube"\nshape = ["4x5", "100x250"]\nparams.k = 2.0'
-RIGHT = "suites/mine.toml::cube[right-100x250-float32-cpu-1t-k=2]"
+RIGHT = "cube[right-100x250-float32-cpu-1t-k=2]"
 
 
 def run_pytest(project, *arguments):

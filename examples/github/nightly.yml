@@ -25,10 +25,10 @@ jobs:
     env:
       STORE: ${{ github.workspace }}/../gradmark-results
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v5
         with:
           fetch-depth: 0 # the baseline may be any earlier commit
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.12"
       - name: Install
@@ -61,7 +61,7 @@ jobs:
           git -c user.name=gradmark -c user.email=gradmark@example.invalid \
             commit --allow-empty --message "Add the night of $(date -u +%F)"
           git push origin gradmark-results
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v6
         if: ${{ !cancelled() }}
         with:
           name: gradmark-report

@@ -15,11 +15,11 @@ jobs:
   compare:
     runs-on: ubuntu-latest
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v5
         with:
           fetch-depth: 2 # the trial merge, whose first parent is the base
           persist-credentials: false
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.12"
       - name: Install
@@ -36,8 +36,17 @@ jobs:
         env:
           GH_TOKEN: ${{ github.token }}
           NUMBER: ${{ github.event.pull_request.number }}
-        run: gh pr comment "$NUMBER" --body-file comment.md --edit-last --create-if-none
-      - uses: actions/upload-artifact@v4
+        # By a marker, since `--edit-last` would overwrite another workflow's comment.
+        run: |
+          printf '\n<!-- gradmark -->\n' >> comment.md
+          ours='.[] | select(.user.type == "Bot" and (.body | contains("<!-- gradmark -->"))) | .id'
+          id=$(gh api --paginate "repos/$GITHUB_REPOSITORY/issues/$NUMBER/comments" --jq "$ours" | tail -1)
+          if [ -n "$id" ]; then
+            gh api --method PATCH "repos/$GITHUB_REPOSITORY/issues/comments/$id" --field body=@comment.md
+          else
+            gh pr comment "$NUMBER" --body-file comment.md
+          fi
+      - uses: actions/upload-artifact@v6
         if: ${{ !cancelled() }}
         with:
           name: gradmark-report

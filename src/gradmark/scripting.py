@@ -5,7 +5,6 @@ import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -16,18 +15,17 @@ from gradmark.execution.in_process import InProcessContender, borrowed_process
 from gradmark.execution.jobs import MachineJob
 from gradmark.instruments.checking.election import Election, elect_reference
 from gradmark.loading.frame import to_frame
-from gradmark.loading.git import commit_and_dirty
 from gradmark.loading.project import Project
-from gradmark.loading.run_writer import new_run_id, write_run
-from gradmark.loading.settings import Settings
+from gradmark.loading.run_writer import write_run
+from gradmark.loading.settings import Settings, read_settings
 from gradmark.loading.suites import Sweep
 from gradmark.loading.toml_files import validate
 from gradmark.vocabulary.case import Case, by_point
 from gradmark.vocabulary.errors import GradmarkError
 from gradmark.vocabulary.op import Contract, Function, Op, created_ops
-from gradmark.vocabulary.records import IN_PROCESS, Interval, Measurement, Run, RunHeader, Status
-from gradmark.workflows.plan import machine_label
-from gradmark.workflows.run import measure_together, with_speedups
+from gradmark.vocabulary.records import Interval, Measurement, Run, Status
+from gradmark.workflows.plan import recorded_environment
+from gradmark.workflows.run import in_process_header, measure_together, with_speedups
 
 
 def benchmark(
@@ -42,7 +40,7 @@ def benchmark(
     threads: int | Sequence[int] = 1,
     params: Mapping[str, Any] | None = None,
     name: str = "op",
-    budget: float = 0.45,
+    budget: float | None = None,
     results: str | os.PathLike[str] | None = None,
 ) -> pd.DataFrame:
     """Check, time and weigh the callables, taking turns in this process.
@@ -55,7 +53,7 @@ def benchmark(
         reference: As for `Op`. Default: the first callable that agrees with finite differences.
         gradient: As for `Op`.
         name: The `op` column.
-        budget: Seconds of timing for each case.
+        budget: Seconds of timing for each case. Default: the setting.
         results: A store to save the run in, marked as in-process.
 
     Returns:
@@ -67,7 +65,8 @@ def benchmark(
     axes = {"shape": shapes, "dtype": dtype, "device": device, "threads": threads}
     table = {"op": name, **_as_lists({**axes, "params": params or {}})}
     cases = list(dict.fromkeys(validate(Sweep, table, "benchmark").cases(functions)))
-    settings = validate(Settings, {"budget": budget}, "benchmark")
+    project = Project(Path.cwd())
+    settings = read_settings(project, budget=budget)
     first = next(iter(functions.values()))
     op = Op(
         name,
@@ -78,7 +77,8 @@ def benchmark(
     created_ops.remove(op)  # it is no part of any project
     for label, function in functions.items():
         op.implementation(label)(function)
-    header = _header(settings, Path(results or settings.store))
+    environment = recorded_environment(MachineJob().describe_environment(), project, settings)
+    header = in_process_header((), environment, project, Path(results or settings.store))
     with borrowed_process():
         measurements = _measure(op, cases, settings, needs_reference=reference is None)
     run = Run(header, tuple(measurements))
@@ -100,7 +100,9 @@ def _measure(
         faults: Mapping[str, tuple[Status, str]] = {}
         if needs_reference:  # chosen at the smallest shape, where finite differences are cheap
             kind = replace(point, shape=(), threads=0)
-            elections[kind] = election = elections.get(kind) or elect_reference(op, point)
+            election = elections.get(kind) or elect_reference(op, point)
+            if election.holds_for_other_shapes:
+                elections[kind] = election
             op.reference, faults = election.reference, election.faults
         contenders = {
             case: InProcessContender(op, case, settings)
@@ -121,16 +123,6 @@ def _measure(
 def _without_interval(measurement: Measurement) -> Measurement:
     speedup = measurement.speedup
     return replace(measurement, speedup=speedup and Interval(speedup.ratio, 0.0, math.inf))
-
-
-def _header(settings: Settings, store: Path) -> RunHeader:
-    environment, started = MachineJob().describe_environment(), datetime.now(UTC)
-    environment |= {"machine": machine_label(settings, environment), "method": IN_PROCESS}
-    environment = {
-        name: Project(Path.cwd()).without_private_paths(x) for name, x in environment.items()
-    }
-    commit, dirty = commit_and_dirty(Path.cwd(), store)
-    return RunHeader(new_run_id(started), started, (), commit, dirty, environment)
 
 
 def _by_name(given: Any) -> dict[str, Function]:

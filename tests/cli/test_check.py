@@ -3,12 +3,15 @@
 import shlex
 import shutil
 
+import pytest
+
 from support.projects import CHECKOUT
+from support.sampling import one_in
 
 GALLERY = {"PYTHONPATH": str(CHECKOUT / "tests")}
 
 
-def test_the_tutorials_bug_is_explained_and_can_be_reproduced(project):
+def test_the_examples_bug_is_explained_and_can_be_reproduced(project):
     shutil.copy(CHECKOUT / "examples/dropped_cotangent.py", project.root / "my op.py")
     outcome = project.gradmark("check", "my op.py", "--json")
     assert outcome.code == 3
@@ -73,7 +76,21 @@ def test_a_file_that_does_not_load_and_a_name_that_is_not_known(project):
     assert "did you mean 'soft_rank'" in outcome.err
 
 
-def test_one_built_in_op_of_each_family_is_ok(project):
-    ops = ["soft_rank", "piecewise_linear", "gauss_max", "reduce_median", "window_max"]
-    outcome = project.gradmark("check", *ops, "-i", "cpp", "--strict", "--json")
-    assert [row["status"] for row in outcome.json] == ["ok"] * 5, outcome.out
+@pytest.mark.parametrize(
+    "op", one_in(5, ["soft_rank", "piecewise_linear", "gauss_max", "reduce_median", "window_max"])
+)
+def test_one_built_in_op_of_each_family_is_ok(project, op):
+    outcome = project.gradmark("check", op, "-i", "cpp", "--strict", "--json")
+    assert [row["status"] for row in outcome.json] == ["ok"], outcome.out
+
+
+@pytest.mark.thorough
+def test_the_tutorials_op_is_right_and_its_planted_bug_is_found(project):
+    shutil.copytree(CHECKOUT / "examples/rmsnorm", project.root / "ops/rmsnorm")
+    assert project.gradmark("check", "--strict").code == 0
+    kernels = project.root / "ops/rmsnorm/kernels.cpp"
+    right = "double scale = scale_of(x, length, epsilon)"
+    kernels.write_text(kernels.read_text().replace(right, right.replace("epsilon", "0")))
+    outcome = project.gradmark("check", "-i", "cpp")
+    assert outcome.code == 3
+    assert "misplaced epsilon" in outcome.out and "not linear" not in outcome.out

@@ -73,6 +73,7 @@ def test_a_lost_workers_group_is_run_again_and_stored_once(project, log, tmp_pat
     assert [each["machine"] for each in series] == measured.machine.tolist()
 
 
+@pytest.mark.thorough
 def test_a_nightly_checks_measures_and_pairs_on_the_workers(project, tmp_path):
     paced.start(project)
     suite = project.root / "suites/mine.toml"

@@ -4,6 +4,8 @@ import site
 import subprocess
 import sys
 
+import pytest
+
 from support import paced
 from support.projects import Project
 
@@ -33,6 +35,7 @@ def test_the_working_tree_is_compared_untouched_despite_an_editable_install(proj
     assert "1 case needs attention: 1 slower" in report.read_text()
 
 
+@pytest.mark.thorough
 def test_a_module_from_the_wrong_tree_is_refused_until_each_revision_builds_it(project):
     paced.start(project)
     project.write(".gitignore", "generated.py")
@@ -68,6 +71,7 @@ def test_a_module_from_the_wrong_tree_is_refused_until_each_revision_builds_it(p
     assert "1 case: 1 improved" in built.out
 
 
+@pytest.mark.thorough
 def test_another_python_for_the_base(project, tmp_path):
     paced.start(project)
     project.write(

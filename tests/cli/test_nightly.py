@@ -4,12 +4,30 @@ import shlex
 from concurrent.futures import ThreadPoolExecutor
 from xml.etree import ElementTree
 
+import pytest
+
 import gradmark
 from support import paced
 from support.webhook import TOKEN, webhook
 
 
-def test_the_whole_story(project, tmp_path):
+def creep_and_recover(project, night, hook):
+    # Each step is below the threshold, but the baseline does not follow.
+    outcome, _, alerts = night(3.6)
+    assert (outcome.code, alerts, len(hook.messages)) == (0, [], 1), outcome.out
+    outcome, _, (creep,) = night(4.5)
+    assert (outcome.code, len(hook.messages)) == (1, 2)
+    assert creep["good"] == project.git("rev-parse", "HEAD~2")
+
+    # A fix closes it. This one is also a gain, and losing the gain alerts.
+    outcome, _, alerts = night(1)
+    assert (outcome.code, alerts) == (0, []), outcome.out
+    assert f"closed {creep['id']}" in outcome.out
+    assert night(3)[0].code == 1
+
+
+@pytest.mark.parametrize("goes_on", [False, pytest.param(True, marks=pytest.mark.thorough)])
+def test_the_whole_story(project, tmp_path, goes_on):
     def night(milliseconds, *arguments, **environment):
         paced.set_pace(project, milliseconds)
         commit = project.commit()
@@ -20,7 +38,7 @@ def test_the_whole_story(project, tmp_path):
     paced.start(project)
     with webhook() as hook:
         # The first night sets the baseline, and the second is quiet.
-        for _ in range(2):
+        for _ in range(1 + goes_on):
             outcome, good, alerts = night(1)
             assert (outcome.code, alerts) == (0, []), outcome.out
 
@@ -47,18 +65,8 @@ def test_the_whole_story(project, tmp_path):
 
         assert project.gradmark("alerts", "accept", alert["id"][:5], "--note", "worth it").code == 0
 
-        # Each step is below the threshold, but the baseline does not follow.
-        outcome, _, alerts = night(3.6)
-        assert (outcome.code, alerts, len(hook.messages)) == (0, [], 1), outcome.out
-        outcome, _, (creep,) = night(4.5)
-        assert (outcome.code, len(hook.messages)) == (1, 2)
-        assert creep["good"] == project.git("rev-parse", "HEAD~2")
-
-        # A fix closes it. This one is also a gain, and losing the gain alerts.
-        outcome, _, alerts = night(1)
-        assert (outcome.code, alerts) == (0, []), outcome.out
-        assert f"closed {creep['id']}" in outcome.out
-        assert night(3)[0].code == 1
+        if goes_on:
+            creep_and_recover(project, night, hook)
 
     stored = [path.read_bytes() for path in (project.root / "results").rglob("*") if path.is_file()]
     assert not any(TOKEN.encode() in content for content in stored)
@@ -66,6 +74,7 @@ def test_the_whole_story(project, tmp_path):
     assert project.git("status", "--porcelain") == ""
 
 
+@pytest.mark.thorough
 def test_faults_that_only_the_probes_see_and_cases_that_vanish(project):
     paced.start(project)
     extra = "import torch\nfrom ops.paced import op\nop.implementation('extra')(lambda x: {})"
@@ -90,6 +99,7 @@ def test_faults_that_only_the_probes_see_and_cases_that_vanish(project):
     assert culprit in project.gradmark(*bisect).out
 
 
+@pytest.mark.thorough
 def test_without_git_history_judges_and_an_empty_night_fails(project):
     paced.start(project)
     (project.root / ".git").rename(project.root.parent / "elsewhere")

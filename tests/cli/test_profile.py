@@ -40,6 +40,7 @@ def test_two_implementations_show_the_operator_that_differs(doubling):
     assert {"forward", "backward", "aten::mul"} <= names
 
 
+@pytest.mark.thorough
 def test_memory_and_an_op_that_allocates_nothing(doubling):
     rows = doubling.gradmark("profile", "-i", "plain", "-i", "idle", "--json").json
     products = [row["allocated_bytes"] for row in rows if row["name"] == "aten::mul"]
@@ -53,6 +54,7 @@ def test_too_many_cases(doubling):
     assert "3 cases match" in outcome.err
 
 
+@pytest.mark.thorough
 def test_tensorboard_serves_the_traces_on_loopback(doubling):
     command = [*COMMAND, "profile", "-i", "plain", "--serve", "--port", "0"]
     pipes = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}

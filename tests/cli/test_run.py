@@ -168,6 +168,7 @@ def test_list_and_the_built_in_suites_cover_every_op(project):
     assert not (project.root / "results").exists()
 
 
+@pytest.mark.thorough
 def test_built_in_ops_run_in_a_project_and_an_absent_device_is_skipped(project):
     project.write(
         "suites/ranks.toml",
@@ -185,3 +186,28 @@ def test_built_in_ops_run_in_a_project_and_an_absent_device_is_skipped(project):
         assert rows[name, "cpu"]["saved_bytes"] == pytest.approx(4 * 128_000, rel=0.02)
         assert rows[name, "cuda:99"]["status"] == "skipped"
         assert "cuda" in rows[name, "cuda:99"]["reason"]
+
+
+def test_numba_gets_each_cases_threads_and_sees_a_change_in_another_file(project):
+    project.prefix = []  # it needs two CPUs
+    project.write("helper.py", "import numba\ndouble = numba.njit(lambda x: 2.0 * x)")
+    project.write(
+        "ops/doubled.py",
+        """
+        import numba, torch
+        from gradmark import Op
+        from helper import double
+
+        factor = numba.njit(cache=True)(lambda: double(1.0))
+        op = Op("doubled", inputs=lambda shape: (torch.randn(shape),), reference=lambda x: 2 * x)
+
+        @op.implementation("numba")
+        def doubled(x):
+            assert numba.get_num_threads() == torch.get_num_threads()
+            return factor() * x
+        """,
+    )
+    project.write("suites/mine.toml", '[[sweep]]\nop = "doubled"\nshape = "4x5"')
+    assert project.gradmark("run").code == 0
+    project.write("helper.py", "import numba\ndouble = numba.njit(lambda x: 2.01 * x)")
+    assert project.gradmark("run").code == 3

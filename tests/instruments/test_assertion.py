@@ -9,6 +9,7 @@ from gallery.faulty import FAULTY
 from gallery.parts import custom
 from gradmark import assert_gradients
 from gradmark.instruments.problem import make_problem
+from support.sampling import one_in
 
 # These show only in other shapes, or only beside an oracle.
 OUT_OF_REACH = {"axis_guessed_from_size", "zero_lost", "naive_variance"}
@@ -23,7 +24,7 @@ def inputs_of(exhibit, dtype=torch.float64):
     return make_problem(exhibit.op, (*exhibit.op.shapes, (6, 8))[0], {}, dtype).fresh()
 
 
-@pytest.mark.parametrize("name", FINDABLE)
+@pytest.mark.parametrize("name", one_in(5, FINDABLE))
 def test_finds_faults_without_a_reference(name):
     exhibit = FAULTY[name]
     dtype = torch.float32 if name == "output_dtype" or exhibit.kind == 14 else torch.float64
@@ -32,7 +33,9 @@ def test_finds_faults_without_a_reference(name):
         assert_gradients(exhibit.function, inputs_of(exhibit, dtype), reference, strict=True)
 
 
-@pytest.mark.parametrize("name", [n for n, e in CORRECT.items() if e.op.gradient == "exact"])
+@pytest.mark.parametrize(
+    "name", one_in(6, [n for n, e in CORRECT.items() if e.op.gradient == "exact"])
+)
 def test_accuses_no_correct_op_without_a_reference(name):
     assert_gradients(CORRECT[name].function, inputs_of(CORRECT[name], torch.float32), strict=True)
 

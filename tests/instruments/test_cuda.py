@@ -191,3 +191,18 @@ def test_a_real_card_survives_bad_cases(project):
     assert rows["fine"]["status"] == "ok" and rows["fine"]["host_s"] > 0
     header = next(project.root.glob("results/*/run.json")).read_text()
     assert all(f'"{name}"' in header for name in ("gpu", "gpu_driver", "cuda", "tf32_matmul", "l2"))
+
+
+@pytest.mark.parametrize("setting", ["allow_tf32 = True", "fp32_precision = 'tf32'"])
+@pytest.mark.thorough
+def test_tf32_is_read_whichever_way_it_was_set(setting):
+    done = python(
+        f"""
+        import torch
+        from gradmark.instruments.devices import device_for
+        print(device_for("cuda").switches()["tf32_matmul"])
+        torch.backends.cuda.matmul.{setting}
+        print(device_for("cuda").switches()["tf32_matmul"])
+        """
+    )
+    assert done.stdout.split() == ["false", "true"], done.stderr

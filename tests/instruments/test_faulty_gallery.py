@@ -62,6 +62,7 @@ def test_a_finding_names_the_cause(name, words):
     assert words in findings[0].message
 
 
+@pytest.mark.thorough
 def test_a_real_miscompilation_is_found():
     """On torch 2.13 the compiled backward recomputes atan2 with another rounding."""
 

@@ -2,6 +2,7 @@
 
 import ctypes
 
+import memray
 import numba
 import numpy as np
 import pytest
@@ -63,3 +64,8 @@ def test_inputs_and_outputs_that_are_saved_cost_nothing():
     assert measured(torch.sin).saved_bytes < 2000
     assert measured(torch.exp).saved_bytes < 2000
     assert measured(lambda x: x.exp().sin()).saved_bytes == pytest.approx(MB, rel=0.02)
+
+
+def test_no_figure_is_given_while_memray_is_busy(tmp_path):
+    with memray.Tracker(tmp_path / "theirs"):
+        assert measured(torch.sin) is None

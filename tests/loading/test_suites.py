@@ -69,6 +69,13 @@ def test_a_file_as_people_write_it_gives_the_same_cases(tmp_path, content):
         ("beta", "betta", "sweep 1: params: unknown param 'betta'; did you mean 'beta'?"),
         ("dtype", "implementations", "implementations: unknown implementation 'float32'"),
         ("128", "-1", "sweep 1: shape: [-1, 1000] is not a shape"),
+        ("[[128, 1000]]", '["128", "1000"]', "may be one shape or several"),
+        ("[[128, 1000]]", '"128x1,000"', "is not a shape"),
+        ("[1]", "[" * 20 + "1" + "]" * 20, "nested more than 8 deep"),
+        ("[1]", "[" * 5000, "nested too deeply"),
+        ("params.beta", "a." * 50_000 + "b", "more than 100 parts"),
+        ("[1]", "[1]\n#" + "x" * 2**20, "larger than the limit of 1 MiB"),
+        ("[1]", f"{[*range(300)]}\nthreads = {[*range(1, 300)]}", "179,400 cases are more"),
         ("[1]", "[]", "an empty list"),
         ('op = "act"', "", "op: this key is required"),
         ('op = "act"', "op = act", "not valid TOML"),
@@ -104,6 +111,15 @@ def test_any_file_gives_cases_or_a_clear_error(tmp_path, changes, junk):
         assert str(error).startswith("my suité.toml: ")
 
 
+def test_includes_may_loop_but_not_nest_without_end(tmp_path):
+    for number in range(20):
+        (tmp_path / f"{number}.toml").write_text(f'include = "{number + 1}.toml"')
+    (tmp_path / "20.toml").write_text(f'include = "19.toml"\n{CLEAN}')
+    assert cases_of(tmp_path, 'include = "10.toml"') == cases_of(tmp_path, CLEAN)
+    with pytest.raises(GradmarkError, match="nested more than 16 deep"):
+        cases_of(tmp_path, 'include = "0.toml"')
+
+
 def test_filters(tmp_path):
     cases = cases_of(tmp_path, CLEAN.replace("[1]", "[1, 2]"))
     (kept,) = Selection(implementations=["fu*"], dtypes=["fp32"], params=["beta=2.0"]).apply(cases)
@@ -116,6 +132,10 @@ def test_settings_lie_under_the_options_and_are_checked(project):
     project.write("pyproject.toml", "[tool.gradmark]\ntimeout = 5\nbudget = 2")
     found = read_settings(Project(project.root), timeout=9.0, budget=None)
     assert (found.timeout, found.budget) == (9, 2)
+    text = '\ufeff[Tool.Gradmark]\r\nMemory-Limit = "2 GiB"\r\nallocator = "System"'
+    project.write("pyproject.toml", text)
+    found = read_settings(Project(project.root))
+    assert (found.memory_limit, found.allocator) == (2**31, "system")
     project.write("pyproject.toml", "[tool.gradmark]\ntimout = 5")
     with pytest.raises(GradmarkError, match=r"pyproject\.toml.*did you mean 'timeout'"):
         read_settings(Project(project.root))

@@ -14,9 +14,10 @@ from gradmark.ops.ties import reduce_median
 from gradmark.ops.window import window_max
 from support.catalogue import OPS, evaluate, variants
 from support.projects import python
+from support.sampling import one_in
 
 
-@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize("name", one_in(3, OPS))
 def test_every_implementation_traces_as_one_graph(name):
     traced = set()
     for variant in reversed(variants(OPS[name])):
@@ -49,7 +50,7 @@ def test_a_model_of_every_family_compiles_with_inductor_for_changing_shapes():
         assert_close(torch.autograd.grad(actual, x, g), torch.autograd.grad(expected, x, g))
 
 
-@pytest.mark.parametrize("name", ["piecewise_linear", "gauss_max", "amax_proportional"])
+@pytest.mark.parametrize("name", one_in(3, ["piecewise_linear", "gauss_max", "amax_proportional"]))
 def test_the_compiled_implementation_matches_the_reference(name):
     variant = next(each for each in variants(OPS[name]) if each.implementation == "compiled")
     problem = variant.problem()

@@ -1,4 +1,5 @@
 import math
+from fractions import Fraction
 from functools import partial
 
 import pytest
@@ -119,3 +120,21 @@ def test_a_constant_cotangent_normalizes_to_zero(cotangent):
 def test_bad_arguments(call, cause):
     with pytest.raises(ValueError, match=cause):
         call(torch.zeros(2, 3))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(("offset", "size"), [(0, 1), (1e6, 1), (0, 1e36), (0, 1e-20), (3, 0)])
+def test_the_fused_normalizer_keeps_its_digits(dtype, offset, size):
+    g = (offset + size * torch.randn(3, 333, dtype=torch.float64)).to(dtype)
+    g[1, 0] = offset + 99 * size  # the element that the sums are taken from
+    exact = [[Fraction(x) for x in row] for row in g.tolist()]
+    centred = torch.tensor(
+        [[float(x - mean) for x in row] for row in exact for mean in [sum(row) / 333]],
+        dtype=torch.float64,
+    )
+    expected = centred / (centred.std(1, keepdim=True) + 1e-9)
+    _, actual = gradient(
+        lambda x: surrogate.normalize_gradient(x, 1, by="std", implementation="cpp"), g, g, dtype
+    )
+    eps = torch.finfo(dtype).eps
+    assert_near(actual, expected, rtol=8 * eps, atol=8 * eps * float(expected.abs().max()))

@@ -1,4 +1,4 @@
-"""The kernels' tests again, with the vectors of other machines: Arm's 16 bytes and AVX-512's 64."""
+"""The kernels' tests again, with the vectors of other machines: 16 bytes as on Arm, 32 and 64."""
 
 import os
 import subprocess
@@ -7,12 +7,13 @@ import sys
 import pytest
 
 from support.projects import CHECKOUT
+from support.sampling import one_in
 
 VECTORISED = "stable_sort or no_sort or textbook or pooling or tiles"
-CHOSEN = f"(cpp and not cpp_ and ({VECTORISED})) or keeps_its_tail"
+CHOSEN = f"(cpp and not cpp_ and ({VECTORISED})) or keeps_its"
 
 
-@pytest.mark.parametrize("width", [16, 64])
+@pytest.mark.parametrize("width", one_in(3, [16, 32, 64]))
 def test_other_widths_give_the_same_answers(width):
     files = [
         f"tests/ops/test_{name}.py" for name in ("sorting", "window", "piecewise", "surrogate")

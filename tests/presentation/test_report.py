@@ -14,11 +14,13 @@ from gradmark.loading.alert_log import AlertLog
 from gradmark.loading.night_notes import write_notes
 from gradmark.loading.settings import Settings
 from gradmark.presentation.report.markdown import to_markdown
+from gradmark.presentation.report.page import to_html
 from gradmark.vocabulary.alerts import Alert, NightNotes
 from gradmark.vocabulary.case import Case, Params
 from gradmark.vocabulary.findings import Finding, Review
 from gradmark.vocabulary.records import Status
 from gradmark.vocabulary.report import Report
+from gradmark.workflows.reporting import report_on_store
 from gradmark.workflows.run import with_speedups
 from support.projects import CHECKOUT
 from support.records import CASE, measurement, write_run
@@ -186,3 +188,26 @@ def test_the_reference_run_reports_in_a_fresh_clone(project):
     outcome = project.gradmark("report", "--results", CHECKOUT / "results", "--out", "first.md")
     assert outcome.code == 0
     assert "Fastest correct implementations" in (project.root / "first.md").read_text()
+
+
+def test_devices_are_compared_and_imported_results_claim_no_check(browser, project):
+    on_card = replace(CASE, implementation="triton", device="cuda")
+    elsewhere = {"machine": "big"}
+    cases = [
+        *with_speedups([measurement([4e-3] * 3)]),
+        *with_speedups([measurement([1e-4] * 3, on_card, host_s=1.9e-4, environment=elsewhere)]),
+        measurement([], Case("theirs", "py3", (), "unknown", "unknown", 0), reported_s=0.5),
+    ]
+    write_run(project.root / "results", cases)
+    report = report_on_store(
+        Settings(results=str(project.root / "results")), project.root, "latest", pytest.fail
+    )
+    assert "| 200 µs | 40.0× cpu | 190 µs, launch-bound |" in to_markdown(report)
+    page, trouble = browser.new_page(), []
+    page.on("pageerror", lambda error: trouble.append(error))
+    page.set_content(to_html(report))
+    expect(page.locator("#devices tbody tr").last).to_contain_text("40.0× cpu")
+    expect(page.locator("#cases")).to_contain_text("cuda 1 thread on big")
+    expect(page.locator("#op-theirs")).to_contain_text("no gradient was checked")
+    expect(page.locator("#op-theirs .badge")).to_have_count(0)
+    assert trouble == []

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import textwrap
@@ -11,6 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+
+from support.surface import assert_pinned_fields
 
 CHECKOUT = Path(__file__).parents[2]
 COMMAND = [sys.executable, "-P", "-m", "gradmark"]
@@ -53,6 +56,8 @@ class Project:
             timeout=400,
         )
         assert "Traceback" not in done.stderr, done.stderr
+        if "--json" in arguments and done.stdout:
+            assert_pinned_fields(arguments, json.loads(done.stdout))
         return Outcome(done.returncode, done.stdout, done.stderr)
 
     def start(self, *arguments):
@@ -64,6 +69,8 @@ class Project:
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
+            # A shell has its background jobs ignore Ctrl-C, and these tests may be one.
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )
 
     def git(self, *arguments):

@@ -175,3 +175,21 @@ def test_a_message_fits_its_service_with_the_worst_first(nights, limit):
     assert len((message.title + message.body).encode()) <= limit
     assert message.body.startswith(f"[{wrong.id}]")
     assert message.body.endswith("for the rest.")
+
+
+def test_a_card_that_goes_is_an_alert_until_it_is_back(tmp_path):
+    """Without its card the machine has another label, and so no history."""
+
+    def night(number, machine, status, could_run=False):
+        new = measurement([1e-3] * 4 * status.is_correct, status=status)
+        write_run(tmp_path, [new], number, machine=machine)
+        runs, log = stored_runs(tmp_path, pytest.fail), AlertLog(tmp_path, pytest.fail)
+        (series,) = [x for x in read_series(runs, pytest.fail) if x.machine == machine]
+        evidence = Evidence(new, series, could_run=could_run)
+        Alerting(log, runs[-1].header, PAIRED).update({CASE: evidence})
+        return [alert.status for alert in log.open.values()]
+
+    assert night(0, "with", Status.OK) == []
+    assert night(1, "without", Status.SKIPPED, could_run=True) == [Status.SKIPPED]
+    assert night(2, "without", Status.SKIPPED) == [Status.SKIPPED]
+    assert night(3, "with", Status.OK) == []

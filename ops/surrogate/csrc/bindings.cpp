@@ -9,6 +9,7 @@ namespace gradmark::surrogate {
 namespace {
 
 constexpr double kFloor = 1e-9;
+constexpr int64_t kAheadBytes = 4096;
 
 template <class T>
 struct Shares {
@@ -64,12 +65,38 @@ std::tuple<Tensor, Tensor> binary_backward(const Tensor& given_cotangent,
   return {first_gradient, second_gradient};
 }
 
-template <class Term>
-double sum_of(int64_t length, Term term) {
-  double total = 0;
-#pragma omp simd reduction(+ : total)
-  for (int64_t i = 0; i < length; ++i) total += term(i);
-  return total;
+struct Moments {
+  double sum = 0, squares = 0;
+};
+
+// Of the row less `origin`, in double. Four sums at a time, since one would wait on each addition.
+template <class T>
+GRADMARK_INLINE Moments moments_of(const T* row, int64_t length, double origin) {
+  constexpr int kWide = kLanes<double>;
+  Vector<double> sums[4] = {}, squares[4] = {};
+  int64_t i = 0;
+  for (; i + 4 * kWide <= length; i += 4 * kWide) {
+    for (int k = 0; k < 4; ++k) {
+      const auto offsets =
+          __builtin_convertvector((load<T, kWide>(row + i + k * kWide)), Vector<double>) - origin;
+      sums[k] += offsets, squares[k] += offsets * offsets;
+    }
+  }
+  Moments found{sum_of_lanes<double>(sums[0] + sums[1] + sums[2] + sums[3]),
+                sum_of_lanes<double>(squares[0] + squares[1] + squares[2] + squares[3])};
+  for (; i < length; ++i)
+    found.sum += row[i] - origin, found.squares += (row[i] - origin) * (row[i] - origin);
+  return found;
+}
+
+// Prefetches, so that the next row is read while this one is written, and no store waits at a page.
+template <class T, class Change>
+GRADMARK_INLINE void map_row(const T* row, T* output, int64_t length, Change change) {
+  for_each_vector<T>(0, length, [=](auto lanes) {
+    __builtin_prefetch(row + length + lanes.at, 0, 2);
+    __builtin_prefetch(output + lanes.at + kAheadBytes / sizeof(T), 1, 3);
+    lanes.set(output, change(lanes.of(row)));
+  });
 }
 
 // Calls body(row, its input, its output, length) for each row of the last dimension.
@@ -94,13 +121,13 @@ Tensor proportional_backward(const Tensor& given_cotangent, const Tensor& given_
   with_dtype_of(rows, [&]<class T>() {
     const T* g = read<T>(cotangent);
     for_each_row<T>(rows, gradient, [=](int64_t row, const T* a, T* da, int64_t length) {
-      const double sum = sum_of(length, [=](int64_t i) { return a[i]; });
+      const double sum = moments_of(a, length, 0).sum;
       const double total = clamped && sum < kFloor ? kFloor : sum, incoming = g[row];
       const double factor = incoming / total;
       if (total == 0) {
         std::fill_n(da, length, incoming / length);
       } else if (std::isnormal(T(factor))) {
-        for (int64_t i = 0; i < length; ++i) da[i] = a[i] * T(factor);
+        map_row(a, da, length, [=](Vector<T> values) { return values * T(factor); });
       } else {
         for (int64_t i = 0; i < length; ++i) da[i] = incoming * (a[i] / total);
       }
@@ -115,12 +142,21 @@ Tensor normalize_backward(const Tensor& given_cotangent, double scale, bool by_s
     for_each_row<T>(cotangent, gradient, [=](int64_t, const T* g, T* da, int64_t length) {
       // Relative to the first element, so that a constant row gives exactly 0.
       const double first = g[0];
-      const double mean = sum_of(length, [=](int64_t i) { return g[i] - first; }) / length;
-      const auto centred = [=](int64_t i) { return g[i] - first - mean; };
-      const double variance = sum_of(length, [=](int64_t i) { return centred(i) * centred(i); }) /
-                              std::max<int64_t>(length - 1, 1);
+      const Moments moments = moments_of(g, length, first);
+      const double mean = moments.sum / length;
+      const T centre = first + mean, rest = (first - centre) + mean;
+      // Sums in double have bits to spare for float, but double needs a pass about the mean.
+      const double squares = sizeof(T) == 4
+                                 ? moments.squares - mean * moments.sum
+                                 : moments_of(g, length, centre).squares - length * rest * rest;
+      const double variance = (squares < 0 ? 0 : squares) / std::max<int64_t>(length - 1, 1);
       const double factor = 1 / (scale * ((by_std ? std::sqrt(variance) : variance) + kFloor));
-      for (int64_t i = 0; i < length; ++i) da[i] = centred(i) * factor;
+      if (squares < 1e70 && std::isnormal(T(factor))) {
+        map_row(g, da, length,
+                [=](Vector<T> values) { return (values - centre - rest) * T(factor); });
+      } else {
+        for (int64_t i = 0; i < length; ++i) da[i] = (g[i] - first - mean) * factor;
+      }
     });
   });
   return gradient;

@@ -96,7 +96,10 @@ def diff(
     project, settings = open_project(threshold=threshold, results=results)
     options.require_report_paths(report)
     runs = stored_runs(settings.store, console.warn)
-    before, after = (find_run(runs, name, project.root).read() for name in (old, new))
+    chosen = [find_run(runs, name, project.root) for name in (old, new)]
+    for gap in filter(None, (run.gap for run in chosen)):
+        console.warn(gap)
+    before, after = (run.read() for run in chosen)
     _conclude(compare_runs(before, after, settings), report, json)
 
 

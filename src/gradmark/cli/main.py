@@ -85,7 +85,7 @@ def main() -> None:
         sys.stdout.reconfigure(errors="replace")
     try:
         build_app(next((word for word in sys.argv[1:] if word != "--"), None))(prog_name="gradmark")
-    except GradmarkError as error:
+    except (GradmarkError, OSError) as error:  # such as a full disk under a temporary folder
         from gradmark.cli.exit_codes import ExitCode
         from gradmark.presentation.console import say
 

@@ -36,7 +36,7 @@ def nightly(
     """
     from gradmark.loading.alert_log import AlertLog
     from gradmark.loading.files import write_text
-    from gradmark.loading.secrets import notification_urls
+    from gradmark.loading.secrets import notification_urls, redacted
     from gradmark.loading.suites import read_suites
     from gradmark.presentation.console import progress_bar, warn
     from gradmark.presentation.junit import junit_xml
@@ -58,7 +58,7 @@ def nightly(
             night = workflow.nightly(project, settings, chosen, log, progress_bar, warn, remote)
             notify.notify(notification_urls(), log, warn)
     except GradmarkError as error:
-        notify.notify_of_failure(notification_urls(), str(error), warn)
+        notify.notify_of_failure(notification_urls(), redacted(str(error)), warn)
         raise
     paths = report or [str(settings.store / "report.html")]
     if json:

@@ -43,7 +43,9 @@ class CaseSteps:
             raise CaseError(Status.ERROR, "the reference is not finite on the op's own inputs")
         agreement = Oracle(reference, self._op.gradient).judge(self._function)
         problem = "; ".join(map(str, agreement.mismatches)) or None
-        return Inspection(problem, agreement.value_error, agreement.grad_error)
+        return Inspection(
+            problem, agreement.value_error, agreement.grad_error, self._device.switches()
+        )
 
     def count_memory(self) -> MemoryUse | None:
         return self._device.count_memory(self.workload)

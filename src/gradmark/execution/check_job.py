@@ -2,18 +2,18 @@
 
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 
-from gradmark.execution.jobs import set_threads
+from gradmark.execution.jobs import enter
 from gradmark.execution.protocol import Assignment, CaseError
-from gradmark.execution.system import limit_memory, pin_allocator
+from gradmark.execution.system import limit_memory
 from gradmark.instruments.checking.examination import Examination
 from gradmark.instruments.checking.registered import subject_for
 from gradmark.instruments.checking.trial import NoEvidenceError, RaisedError
 from gradmark.instruments.devices import device_for
 from gradmark.instruments.probes import DEFAULT, PROBES
-from gradmark.loading.registry import enter_project, find_op
 from gradmark.vocabulary.errors import UnavailableError, describe_exception
 from gradmark.vocabulary.findings import Finding
 from gradmark.vocabulary.records import Status
@@ -28,11 +28,9 @@ class ProbeNames:
 class CheckJob:
     def __init__(self, assignment: Assignment) -> None:
         self._assignment = assignment
-        set_threads(2)  # the most that a probe asks for
+        # Two threads are the most that a probe asks for.
+        self._op = enter(replace(assignment, pin_allocator=True), threads=2)
         torch.set_num_threads(1)
-        pin_allocator()
-        enter_project(assignment.project)
-        self._op = find_op(assignment.case.op, assignment.files)
         self._device = device_for(assignment.case.device)
         self._device.select()
         self._op.implementations[assignment.case.implementation].resolve()

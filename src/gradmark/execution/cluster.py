@@ -6,6 +6,7 @@ import time
 import warnings
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import CancelledError
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -19,6 +20,10 @@ from gradmark.vocabulary.records import Status
 CONNECT_SECONDS = 10
 POLL_SECONDS = 0.5
 MAX_ATTEMPTS = 3  # a job that outlasts this many workers is probably what kills them
+
+
+class ClusterError(GradmarkError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -53,14 +58,14 @@ class Cluster:
         self._address, self._patience = address, patience
         self._has_had_gpu = False
         if not address.strip():  # Dask would start a cluster of its own
-            raise GradmarkError("--cluster takes a scheduler's address, such as tcp://host:8786")
+            raise ClusterError("--cluster takes a scheduler's address, such as tcp://host:8786")
         try:
             self._client = self._distributed.Client(
                 address, timeout=CONNECT_SECONDS, set_as_default=False
             )
         except Exception as error:
             cause = error.__cause__ or error
-            raise GradmarkError(f"cannot reach a Dask scheduler at {address}: {cause}") from None
+            raise ClusterError(f"cannot reach a Dask scheduler at {address}: {cause}") from None
 
     def run(self, jobs: Sequence[Job]) -> Iterator[tuple[int, Any]]:
         """Each job's position and its result, once, as they finish."""
@@ -119,7 +124,7 @@ class Cluster:
                 self._client.scheduler.identity, n_workers=-1, callback_timeout=6 * CONNECT_SECONDS
             )["workers"]
         except Exception:
-            raise GradmarkError(f"lost the Dask scheduler at {self._address}") from None
+            raise ClusterError(f"lost the Dask scheduler at {self._address}") from None
         seats = [
             _Seat(address, facts["host"], _declares_gpu(facts["resources"]))
             for address, facts in workers.items()
@@ -138,16 +143,18 @@ class Cluster:
     def _collect(self, future: Any) -> bytes | str | None:
         """None if it was lost with its worker."""
         try:
-            return future.result(6 * CONNECT_SECONDS) if future.status == "finished" else None
-        except Exception:
+            return future.result(6 * CONNECT_SECONDS) if future.done() else None
+        except (self._distributed.KilledWorker, CancelledError, OSError):
             return None
+        except Exception as error:  # the job never began, as under another version of Python
+            return f"{type(error).__name__}: {error}"
         finally:
             future.cancel()
 
     def _gives_up(self, seats: Sequence[_Seat], idle_seconds: float) -> bool:
         """With nothing running: whether to stop waiting for a worker with a GPU."""
         if not seats and idle_seconds > self._patience:
-            raise GradmarkError(
+            raise ClusterError(
                 f"the cluster at {self._address} has had no workers for {self._patience:g} s"
             )
         if seats and (not self._has_had_gpu or idle_seconds > self._patience):
@@ -162,7 +169,7 @@ def _declares_gpu(resources: dict[str, float]) -> bool:
 
 def _opened(reply: bytes | str, seat: _Seat) -> Any:
     if isinstance(reply, str):
-        raise GradmarkError(f"the worker at {seat.address} failed: {reply}")
+        raise ClusterError(f"the worker at {seat.address} failed: {reply}")
     return pickle.loads(reply)
 
 

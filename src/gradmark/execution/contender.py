@@ -13,7 +13,14 @@ from gradmark.execution.interpreters import Interpreters
 from gradmark.execution.protocol import Assignment, CaseError, Inspection
 from gradmark.execution.worker import Worker
 from gradmark.vocabulary.case import Case
-from gradmark.vocabulary.records import Measurement, MemoryUse, ProcessSamples, Status, Turn
+from gradmark.vocabulary.records import (
+    Environment,
+    Measurement,
+    MemoryUse,
+    ProcessSamples,
+    Status,
+    Turn,
+)
 
 _OUT_OF_MEMORY = re.compile("can't allocate memory|MemoryError|bad_alloc")
 
@@ -23,6 +30,7 @@ class Contender(ABC):
 
     def __init__(self, case: Case, third_party: bool) -> None:
         self.measurement = Measurement(case, Status.OK, third_party=third_party)
+        self.switches: Environment = {}  # of its device, once the op has run
         self._turns: list[Turn] = []
         self._first_call_s = 0.0
 
@@ -57,6 +65,7 @@ class Contender(ABC):
             self._update(setup_s=time.perf_counter() - start)
             inspection: Inspection = self._call("inspect", "being checked against the reference")
             self._update(value_error=inspection.value_error, grad_error=inspection.grad_error)
+            self.switches = inspection.switches
             if inspection.problem:
                 raise CaseError(Status.WRONG, inspection.problem)
             use: MemoryUse | None = self._call("count_memory", "its memory was counted")
@@ -137,4 +146,4 @@ class IsolatedContender(Contender):
         if self._assignment.case.device == "cpu" and _OUT_OF_MEMORY.search(reason):
             limit = self._assignment.memory_limit / 1e9
             reason = f"out of memory, with a memory limit of {limit:.3g} GB: {reason}"
-        return self._assignment.project.without_private_paths(reason)
+        return self._assignment.project.scrubbed(reason)

@@ -50,7 +50,11 @@ def _warm_up() -> None:
 
 
 def _preload(modules: list[str]) -> None:
+    # Where NVML cannot count the cards, as under MIG, an import that asks would start the driver.
+    is_risky = torch.version.cuda is not None and torch.cuda._device_count_nvml() < 0
     for module in modules:
+        if is_risky and module.startswith("torch._inductor"):
+            continue
         with suppress(Exception):  # a worker that needs it will report why
             imported = importlib.import_module(module)
             if module == "numba.core.registry":

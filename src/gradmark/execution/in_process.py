@@ -43,7 +43,7 @@ class InProcessContender(Contender):
             return getattr(self.steps, name)(*arguments)
 
     def _reason_to_store(self, reason: str) -> str:
-        return Project(Path.cwd()).without_private_paths(reason)
+        return Project(Path.cwd()).scrubbed(reason)
 
 
 @contextmanager

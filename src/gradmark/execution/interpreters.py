@@ -36,6 +36,8 @@ class Interpreter:
 
     def fork(self, channel: int, errors: int) -> int:
         """Start a worker on these descriptors, and return its process id."""
+        if self._is_closed:  # a thread that outlives an interrupt must not start it again
+            raise GradmarkError("the fork server has been shut down")
         if self._was_ready and self._process.poll() is not None:
             self.close()
             self._start()
@@ -77,6 +79,9 @@ class Interpreter:
 
     def close(self) -> None:
         """The server answers a closed connection by killing its workers and leaving."""
+        self._is_closed = True
+        with suppress(OSError), socket.socket(fileno=os.dup(self._connection.fileno())) as ours:
+            ours.shutdown(socket.SHUT_RDWR)  # unlike a close, this wakes a thread that reads it
         self._connection.close()
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(0 if self._replies_owed else 5)
@@ -105,7 +110,7 @@ class Interpreter:
             except OSError as error:
                 raise GradmarkError(f"cannot start {self._python}: {error.strerror}") from None
         self._replies_owed = 1
-        self._was_ready = False
+        self._was_ready = self._is_closed = False
         self._preloaded: set[str] = set()
 
     def _death(self) -> GradmarkError:

@@ -15,6 +15,7 @@ from gradmark.instruments.tracing import record_traces
 from gradmark.loading.environment import describe_environment
 from gradmark.loading.isolation import strays
 from gradmark.loading.registry import enter_project, find_op
+from gradmark.vocabulary.op import Op
 from gradmark.vocabulary.records import Environment, Status
 
 
@@ -34,11 +35,7 @@ class CaseJob(CaseSteps):
     def __init__(self, assignment: Assignment) -> None:
         self._assignment = assignment
         case = assignment.case
-        set_threads(case.threads)
-        if assignment.pin_allocator:
-            pin_allocator()
-        enter_project(assignment.project)
-        op = find_op(case.op, assignment.files)
+        op = enter(assignment, case.threads)
         super().__init__(op, case, assignment.seed, assignment.flush_l2)
         set_threads(case.threads)  # again, in case importing the op changed them
         if case.device == "cpu":  # a driver's mappings might count against the limit
@@ -61,13 +58,27 @@ class CaseJob(CaseSteps):
         record_traces(self.workload, self._case.device, folder, iterations)
 
 
+def enter(assignment: Assignment, threads: int) -> Op:
+    """Set this worker up for the assignment, and import its op."""
+    if assignment.numba_cache:
+        os.environ["NUMBA_CACHE_DIR"] = str(assignment.numba_cache)
+    set_threads(threads)
+    if assignment.pin_allocator:
+        pin_allocator()
+    enter_project(assignment.project)
+    return find_op(assignment.case.op, assignment.files)
+
+
 def set_threads(count: int) -> None:
     """Numba's threading layer is a runtime of its own, beside torch's."""
     torch.set_num_threads(count)
-    for variable in ("OMP_NUM_THREADS", "NUMBA_NUM_THREADS"):
+    for variable in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "NUMBA_NUM_THREADS"):
         os.environ[variable] = str(count)
     if numba := sys.modules.get("numba"):
         numba.config.reload_config()
+    # The size of its pool is fixed at import, which may have been in the fork server.
+    if pool := sys.modules.get("numba.np.ufunc.parallel"):
+        pool.NUM_THREADS = count  # type: ignore[attr-defined]
 
 
 def _shift_heap(seed: int) -> list[bytearray]:

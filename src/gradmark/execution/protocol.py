@@ -1,13 +1,14 @@
 """The messages between the main process and its workers."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from gradmark.loading.project import Project
 from gradmark.vocabulary.case import Case
 from gradmark.vocabulary.catalogue import OpFile
 from gradmark.vocabulary.errors import UnavailableError, describe_exception
-from gradmark.vocabulary.records import Status
+from gradmark.vocabulary.records import Environment, Status
 
 # Slow to import and safe to fork after. Once a worker has needed one, the servers load it.
 PRELOADABLE = (
@@ -64,6 +65,7 @@ class Assignment:
     pin_allocator: bool
     flush_l2: bool
     memory_limit: int  # bytes
+    numba_cache: Path | None
 
 
 @dataclass(frozen=True)
@@ -71,3 +73,4 @@ class Inspection:
     problem: str | None  # what is wrong with the results
     value_error: float | None
     grad_error: float | None
+    switches: Environment

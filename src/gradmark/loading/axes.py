@@ -14,8 +14,9 @@ def parse_shape(given: object) -> Shape:
     """A shape from [128, 1000], "128x1000" or 1000."""
     sizes: list[Any] = given if isinstance(given, list) else [given]
     if isinstance(given, str):
-        words = re.split(r"[xX×*,]", given.strip(" ()[],"))
-        numbers = all(re.fullmatch(r"\s*[0-9][0-9_]{0,24}\s*", word) for word in words)
+        # One kind of separator, and no leading zero, so "8x1,500" and "1,000" are refused.
+        words = re.split(r"[xX×*]" if re.search("[xX×*]", given) else ",", given.strip(" ()[],"))
+        numbers = all(re.fullmatch(r"\s*(0|[1-9][0-9_]{0,24})\s*", word) for word in words)
         sizes = [int(word.replace("_", "")) for word in words] if numbers else sizes
         sizes = [] if given == "scalar" else sizes
     sizes = [whole_number(size) for size in sizes]

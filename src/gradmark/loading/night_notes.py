@@ -1,11 +1,13 @@
 """A nightly run's verdicts and findings, kept in its folder so that reports show the same ones."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 
 from gradmark.loading.files import reading, write_whole, writing
 from gradmark.vocabulary.alerts import Alert, NightNotes
 from gradmark.vocabulary.comparisons import Comparison
+from gradmark.vocabulary.errors import GradmarkError
 from gradmark.vocabulary.findings import Finding, Review
 from gradmark.vocabulary.records import Status
 
@@ -23,9 +25,16 @@ def write_notes(folder: Path, notes: NightNotes) -> None:
         write_whole(folder / FILE, json.dumps(fields, default=vars).encode())
 
 
-def read_notes(folder: Path) -> NightNotes:
-    if not is_nightly(folder):
+def read_notes(folder: Path, warn: Callable[[str], None]) -> NightNotes:
+    """Empty for a run that has none, or whose notes are damaged."""
+    try:
+        return _read(folder) if is_nightly(folder) else NightNotes()
+    except GradmarkError as error:
+        warn(f"{FILE} is left out: {error}")
         return NightNotes()
+
+
+def _read(folder: Path) -> NightNotes:
     with reading(folder):
         fields = json.loads((folder / FILE).read_bytes())
         reviews = (
@@ -37,6 +46,7 @@ def read_notes(folder: Path) -> NightNotes:
                     Finding(x["probe"], Status(x["status"]), x["message"]) for x in each["findings"]
                 ),
                 each["third_party"],
+                each.get("device", "cpu"),
             )
             for each in fields["reviews"]
         )

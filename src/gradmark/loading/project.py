@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from importlib.metadata import entry_points
 from pathlib import Path
 
+from gradmark.loading.secrets import redacted
 from gradmark.vocabulary.catalogue import OpFile
 from gradmark.vocabulary.errors import GradmarkError
 
@@ -52,8 +53,9 @@ class Project:
     def relative(self, text: str) -> str:
         return text.removeprefix(f"{self.root}/")
 
-    def without_private_paths(self, text: str) -> str:
-        """The text, fit to store: paths are relative to the project or to the home folder."""
+    def scrubbed(self, text: str) -> str:
+        """The text, fit to store: no secrets, and paths relative to the project or to home."""
+        text = redacted(text)
         folders = [(folder, "") for folder in (self.root, *(self.copy_of or ()))]
         for folder, short in (*folders, (Path.home(), "~/")):
             text = text.replace(f"{folder}/", short) if folder.name else text

@@ -83,7 +83,7 @@ def build(project: Project, command: str, python: str, label: str) -> None:
     if done.returncode:
         lines = done.stdout.decode(errors="replace").splitlines()[-BUILD_LINES_SHOWN:]
         summary = f"the build of {label} ended with code {done.returncode}"
-        raise RevisionBuildError("\n".join([summary, *lines]))
+        raise RevisionBuildError(project.scrubbed("\n".join([summary, *lines])))
 
 
 def _export(top: Path, commit: str, target: Path, index: Path) -> None:

@@ -111,7 +111,7 @@ class RunWriter:
 
 def write_run(store: Path, run: Run) -> None:
     """A run that is already whole. It is stored whole, or not at all."""
-    with RunWriter.create(store / f".{run.header.run_id}.{os.getpid()}", run.header) as writer:
+    with RunWriter.create(store / f".partial-{os.getpid()}", run.header) as writer:
         try:
             writer.append(run.measurements)
             writer.seal()

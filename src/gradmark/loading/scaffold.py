@@ -8,8 +8,7 @@ from pathlib import Path
 
 from gradmark.loading.files import writing
 from gradmark.loading.project import PACKAGE, Project
-from gradmark.loading.settings import read_settings
-from gradmark.loading.toml_files import read_toml
+from gradmark.loading.settings import read_settings, settings_table
 
 TEMPLATES = PACKAGE / "templates"
 OP = "softsign"
@@ -35,8 +34,7 @@ def scaffold(root: Path) -> Iterator[tuple[str, str]]:
 def _add_settings(root: Path) -> tuple[str, str]:
     path, block = root / "pyproject.toml", (TEMPLATES / "settings.toml").read_text("utf-8")
     if path.exists():
-        tools = read_toml(path, path.name).get("tool")
-        if isinstance(tools, dict) and "gradmark" in tools:
+        if settings_table(path) is not None:
             return "kept", path.name
         try:
             tomllib.loads(f"{path.read_text('utf-8-sig')}\n{block}")

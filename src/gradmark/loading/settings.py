@@ -53,11 +53,18 @@ class Settings(Table):
         return Path(self.results).expanduser()
 
 
+def settings_table(pyproject: Path) -> object:
+    """`[tool.gradmark]`, in any letter case; None if there is none."""
+    document = read_toml(pyproject, pyproject.name) if pyproject.exists() else {}
+    tools = (x for key, x in document.items() if key.casefold() == "tool" and isinstance(x, dict))
+    found = (x for table in tools for key, x in table.items() if key.casefold() == "gradmark")
+    return next(found, None)
+
+
 def read_settings(project: Project, **options: object) -> Settings:
     """The project's settings, under the command-line options that were given."""
     path = project.root / "pyproject.toml"
-    tools = read_toml(path, path.name).get("tool") if path.exists() else None
-    table = tools.get("gradmark", {}) if isinstance(tools, dict) else {}
-    settings = validate(Settings, table, f"{path.name}: [tool.gradmark]")
+    table = settings_table(path)
+    settings = validate(Settings, {} if table is None else table, f"{path.name}: [tool.gradmark]")
     given = {name: value for name, value in options.items() if value is not None}
     return validate(Settings, settings.model_dump() | given, "options")

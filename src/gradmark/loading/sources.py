@@ -1,5 +1,6 @@
 """The files that make up a project's code: to tell whether it has changed, and to ship it."""
 
+import functools
 import hashlib
 import io
 import os
@@ -7,6 +8,7 @@ import zipfile
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain, islice
 from pathlib import Path
 
 from gradmark.loading.git import GitError, git
@@ -14,6 +16,7 @@ from gradmark.loading.project import Project
 from gradmark.vocabulary.errors import GradmarkError
 
 MAX_PARCEL_BYTES = 64 * 2**20
+NEAR_FILES = 1000  # looked at in a folder, before it is taken for data
 _CODE = {".py", ".pyx", ".c", ".cc", ".cpp", ".cu", ".h", ".hpp", ".cuh", ".so", ".toml"}
 
 
@@ -36,7 +39,8 @@ class Parcel:
 def code_digest(project: Project, store: Path) -> str:
     digest = hashlib.sha256()
     for root in dict.fromkeys([project.root, project.built_in_root / "ops"]):
-        for path in _likely_code(root, store):
+        # Not git's list alone: a built library or a generated module is code too.
+        for path in sorted({*_known_to_git(root, store), *_likely_code(root, store)}):
             if path.suffix.casefold() in _CODE:
                 with suppress(OSError), path.open("rb") as file:
                     content = hashlib.file_digest(file, "sha256").digest()
@@ -51,7 +55,7 @@ def pack(project: Project, store: Path) -> Parcel:
         tree, copy = project.copy_of
         paths, origin = list(_walk(root, store)), tree / root.relative_to(copy)
     else:
-        paths = _known_to_git(root, store) or list(_likely_code(root, store))
+        paths = list(_known_to_git(root, store)) or list(_likely_code(root, store))
     sizes = {path: path.stat().st_size for path in paths if path.is_file()}
     if sum(sizes.values()) > MAX_PARCEL_BYTES:
         largest = max(sizes, key=sizes.__getitem__).relative_to(root)
@@ -69,33 +73,37 @@ def pack(project: Project, store: Path) -> Parcel:
     return Parcel(buffer.getvalue(), origin)
 
 
-def _known_to_git(root: Path, store: Path) -> list[Path]:
+def _known_to_git(root: Path, store: Path) -> Iterator[Path]:
     try:
         names = git(root, "ls-files", "-z", "--cached", "--others", "--exclude-standard")
     except GitError:
-        return []
-    listed = {root / name for name in names.split("\0") if name}  # a submodule is one name
-    return [
-        path for path in _walk(root, store) if path in listed or not listed.isdisjoint(path.parents)
-    ]
+        return
+    is_foreign = functools.cache(lambda folder: _is_foreign(root / folder, store))
+    for name in sorted({Path(name) for name in names.split("\0") if name}):
+        if not name.name.startswith(".") and not any(map(is_foreign, name.parents[:-1])):
+            # A submodule, or a link to a folder, is one name.
+            yield from _walk(root / name, store) if (root / name).is_dir() else [root / name]
 
 
 def _likely_code(root: Path, store: Path) -> Iterator[Path]:
-    """The top folder's own files, and the folders in it that hold code. The rest may be huge."""
+    """The top folder's code, and its folders with code near their top. Others may be huge."""
     for entry in sorted(root.glob("[!.]*")):
         if not entry.is_dir():
             yield from [entry] * (entry.suffix.casefold() in _CODE)
-        elif entry.name in ("ops", "src") or any(x.suffix in _CODE for x in entry.glob("*")):
-            yield from () if _is_foreign(entry, store) else _walk(entry, store)
+        elif not _is_foreign(entry, store):
+            near = islice(
+                chain(entry.glob("*"), entry.glob("*/*"), entry.glob("*/*/*")), NEAR_FILES
+            )
+            if entry.name in ("ops", "src") or any(path.suffix in _CODE for path in near):
+                yield from _walk(entry, store)
 
 
 def _walk(top: Path, store: Path) -> Iterator[Path]:
-    seen = set()
     for folder, folders, files in os.walk(top, followlinks=True):
-        seen.add(Path(folder).resolve())
+        above = {each.resolve() for each in (Path(folder), *Path(folder).parents)}  # links may loop
         inner = (Path(folder, name) for name in sorted(folders))
         folders[:] = [
-            x.name for x in inner if not _is_foreign(x, store) and x.resolve() not in seen
+            x.name for x in inner if not _is_foreign(x, store) and x.resolve() not in above
         ]
         yield from (Path(folder, name) for name in sorted(files) if not name.startswith("."))
 

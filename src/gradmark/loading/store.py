@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from datetime import UTC, timedelta
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import pyarrow as pa
@@ -40,6 +40,16 @@ class StoredRun:
     def shards(self) -> list["StoredRun"]:
         """Each folder on its own."""
         return [replace(self, other_shards=()), *self.other_shards]
+
+    @property
+    def gap(self) -> str | None:
+        """What it lacks, if it is not whole."""
+        shard, present = self.header.shard, len(self.shards)
+        if not all(each.is_finished for each in self.shards):
+            return f"run {self.header.run_id} is unfinished"
+        if shard and present < shard.count:
+            return f"run {self.header.run_id} has only {present} of its {shard.count} shards"
+        return None
 
     def table(self, columns: Sequence[str] = SCHEMA.names) -> pa.Table:
         """The run's rows. Those of an unfinished run come from its journal."""
@@ -78,16 +88,17 @@ def stored_runs(store: Path, warn: Callable[[str], None]) -> list[StoredRun]:
     if not store.is_dir():
         raise GradmarkError(f"there is no store at {store}; `gradmark run` makes one")
     runs: dict[str, StoredRun] = {}
-    for path in sorted(store.glob(f"*/{HEADER}")):
+    folders = {path.parent for name in (HEADER, MEASUREMENTS) for path in store.glob(f"*/{name}")}
+    for folder in sorted(folders):
         try:
-            run = StoredRun(path.parent, _read_header(path))
+            run = StoredRun(folder, _read_header(folder / HEADER))
         except GradmarkError as error:
             warn(str(error))
             continue
         # Of two copies of a run, one may have been taken while it was still going.
         if not runs.setdefault(run.header.run_id, run).is_finished and run.is_finished:
             runs[run.header.run_id] = run
-    return _with_shards_joined(sorted(runs.values(), key=lambda run: run.header.started))
+    return _with_shards_joined(list(runs.values()))
 
 
 def readable(runs: Iterable[StoredRun], warn: Callable[[str], None]) -> Iterator[Run]:
@@ -118,19 +129,24 @@ def _read_header(path: Path) -> RunHeader:
 
 def _with_shards_joined(runs: Sequence[StoredRun]) -> list[StoredRun]:
     """The shard that started first gives the run its id."""
-    joined: list[StoredRun] = []
-    places: dict[str, list[int]] = {}  # in `joined`, by key
-    for run in runs:
-        rivals = places.setdefault(run.header.shard.key, []) if run.header.shard else []
-        place = next((each for each in reversed(rivals) if _lacks(joined[each], run)), None)
-        if place is None:
-            rivals.append(len(joined))
-            joined.append(run)
-        else:
-            joined[place] = replace(joined[place], other_shards=(*joined[place].other_shards, run))
-    return joined
+    groups: dict[str, list[list[StoredRun]]] = {}  # by key
+    # Finished ones first, so that a shard that was run again takes the place of its dead attempt.
+    for run in sorted(runs, key=lambda run: (not run.is_finished, run.header.started)):
+        rivals = groups.setdefault(
+            run.header.shard.key if run.header.shard else run.header.run_id, []
+        )
+        home = next((each for each in reversed(rivals) if _lacks(each, run.header)), None)
+        if home is None:
+            rivals.append(home := [])
+        home.append(run)
+    ordered = (sorted(group, key=_started) for rivals in groups.values() for group in rivals)
+    return sorted((replace(first, other_shards=(*rest,)) for first, *rest in ordered), key=_started)
 
 
-def _lacks(run: StoredRun, shard: StoredRun) -> bool:
-    is_recent = shard.header.started - run.header.started <= SHARDS_START_WITHIN
-    return is_recent and all(each.header.shard != shard.header.shard for each in run.shards)
+def _lacks(group: Sequence[StoredRun], shard: RunHeader) -> bool:
+    is_near = abs(shard.started - group[0].header.started) <= SHARDS_START_WITHIN
+    return is_near and all(each.header.shard != shard.shard for each in group)
+
+
+def _started(run: StoredRun) -> datetime:
+    return run.header.started

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +18,8 @@ from gradmark.vocabulary.catalogue import Catalogue
 from gradmark.vocabulary.dtypes import dtype_name
 from gradmark.vocabulary.errors import GradmarkError, unknown
 
-MAX_CASES_PER_SWEEP = 100_000
+MAX_CASES = 100_000  # in a sweep, and in all the suites of a command
+MAX_INCLUDE_DEPTH = 16
 MAX_PARAM_NESTING = 8
 # Stands for the implementations of an op whose file does not load.
 UNKNOWN_IMPLEMENTATIONS = "*"
@@ -37,6 +39,9 @@ def _each(parse: Callable[[Any], object]) -> BeforeValidator:
 def _shapes(given: object) -> list[Shape]:
     values = _listed(given)
     is_one_shape = all(isinstance(value, int | float) for value in values)
+    are_sizes = all(isinstance(x, int | float) or str(x).strip().isdigit() for x in values)
+    if are_sizes and not is_one_shape and len(values) > 1:
+        raise ValueError(f"{values!r:.60} may be one shape or several; write [8, 9] or [[8], [9]]")
     return [parse_shape(values)] if is_one_shape else [parse_shape(value) for value in values]
 
 
@@ -48,6 +53,12 @@ def _param(value: object, depth: int = 0) -> object:
     if not isinstance(value, str | int | float):
         raise ValueError(f"a param is a number, text, a boolean or a list, not {value!r:.60}")
     return value
+
+
+def _require_few(cases: int) -> None:
+    if cases > MAX_CASES:
+        count = f"{cases:,}" if cases < 10**15 else "so many"
+        raise ValueError(f"{count} cases are more than the limit of {MAX_CASES:,}")
 
 
 class Sweep(Table):
@@ -63,12 +74,13 @@ class Sweep(Table):
 
     @model_validator(mode="after")
     def _limit_size(self) -> "Sweep":
-        axes: list[list[Any]] = [self.shape, self.dtype, self.device, self.threads]
-        axes += self.params.values()
-        count = math.prod(map(len, axes)) * len(self.implementations or [None])
-        if count > MAX_CASES_PER_SWEEP:
-            raise ValueError(f"{count:,} cases are more than the limit of {MAX_CASES_PER_SWEEP:,}")
+        _require_few(self.points * len(self.implementations or [None]))
         return self
+
+    @property
+    def points(self) -> int:
+        axes: list[list[Any]] = [self.shape, self.dtype, self.device, self.threads]
+        return math.prod(map(len, [*axes, *self.params.values()]))
 
     def cases(self, implementations: Iterable[str]) -> Iterator[Case]:
         params = [
@@ -96,7 +108,7 @@ def read_suites(project: Project, names: Iterable[str]) -> list[Suite]:
     names = list(names) or list(project.own_suites()) or ["quick"]
     paths = [_locate(project, name, project.root) for name in names]
     known = {path: name for name, path in project.suites().items()}
-    labels = [known.get(path) or project.without_private_paths(str(path)) for path in paths]
+    labels = [known.get(path) or project.scrubbed(str(path)) for path in paths]
     return [
         Suite(label, tuple(_read_sweeps(project, path, set())))
         for label, path in zip(labels, paths, strict=True)
@@ -105,8 +117,15 @@ def read_suites(project: Project, names: Iterable[str]) -> list[Suite]:
 
 def expand(suites: Iterable[Suite], catalogue: Catalogue) -> list[Case]:
     """Every case, once, in the order written."""
-    sweeps = itertools.chain.from_iterable(suite.sweeps for suite in suites)
-    cases = (sweep.cases(_implementations(place, sweep, catalogue)) for place, sweep in sweeps)
+    sweeps = dict(itertools.chain.from_iterable(suite.sweeps for suite in suites))
+    names = {place: _implementations(place, sweep, catalogue) for place, sweep in sweeps.items()}
+    total = 0
+    for place, sweep in sweeps.items():
+        try:
+            _require_few(total := total + sweep.points * len(names[place]))
+        except ValueError as error:
+            raise GradmarkError(f"{place}: with this sweep, {error}") from None
+    cases = (sweep.cases(names[place]) for place, sweep in sweeps.items())
     return list(dict.fromkeys(itertools.chain.from_iterable(cases)))
 
 
@@ -114,7 +133,7 @@ def _locate(project: Project, name: str, folder: Path) -> Path:
     named = project.suites()
     if name in named:
         return named[name]
-    if (folder / name).is_file():
+    if os.path.isfile(folder / name):  # noqa: PTH113  Path.is_file raises for a very long name.
         return folder / name
     for known, path in named.items():
         if name.casefold() in (known.casefold(), path.name.casefold()):
@@ -124,7 +143,9 @@ def _locate(project: Project, name: str, folder: Path) -> Path:
     raise GradmarkError(unknown("suite", name, named))
 
 
-def _read_sweeps(project: Project, path: Path, seen: set[Path]) -> Iterator[tuple[str, Sweep]]:
+def _read_sweeps(
+    project: Project, path: Path, seen: set[Path], depth: int = 0
+) -> Iterator[tuple[str, Sweep]]:
     if path.resolve() in seen:
         return
     seen.add(path.resolve())
@@ -132,12 +153,14 @@ def _read_sweeps(project: Project, path: Path, seen: set[Path]) -> Iterator[tupl
     content = validate(SuiteFile, read_toml(path, label), label)
     if not content.sweep and not content.include:
         raise GradmarkError(f"{label}: there is no [[sweep]] in this file")
+    if content.include and depth == MAX_INCLUDE_DEPTH:
+        raise GradmarkError(f"{label}: includes are nested more than {MAX_INCLUDE_DEPTH} deep")
     for name in content.include:
         try:
             included = _locate(project, name, path.parent)
         except GradmarkError as error:
             raise GradmarkError(f"{label}: include: {error}") from None
-        yield from _read_sweeps(project, included, seen)
+        yield from _read_sweeps(project, included, seen, depth + 1)
     for number, sweep in enumerate(content.sweep, 1):
         yield f"{label}: sweep {number}", sweep
 

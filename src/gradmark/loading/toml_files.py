@@ -1,6 +1,7 @@
 """Reads the TOML that people write, and words what is wrong with it."""
 
 import codecs
+import re
 import tomllib
 from collections.abc import Iterable
 from pathlib import Path
@@ -11,6 +12,8 @@ from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from gradmark.vocabulary.errors import GradmarkError, unknown
 
 MAX_FILE_BYTES = 2**20
+MAX_PROBLEMS = 20  # shown at once
+MAX_KEY_PARTS = 100
 Model = TypeVar("Model", bound=BaseModel)
 
 
@@ -23,7 +26,7 @@ class Table(BaseModel):
     @classmethod
     def _match_keys(cls, table: object) -> object:
         if not isinstance(table, dict):
-            raise ValueError(f"expected a table, not {table!r}")
+            raise ValueError(f"expected a table, not {table!r:.60}")
         matched = {}
         for key, value in table.items():
             name = key.casefold().replace("-", "_")
@@ -43,6 +46,9 @@ def read_toml(path: Path, label: str) -> dict[str, Any]:
             raise GradmarkError(f"{label}: larger than the limit of 1 MiB")
         is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
+        # tomllib takes quadratic time and memory over a key of very many parts.
+        if any(key.count(".") > MAX_KEY_PARTS for key in re.findall(r"(?m)^[^=#,\n]*", text)):
+            raise GradmarkError(f"{label}: a key has more than {MAX_KEY_PARTS} parts")
         return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
     except OSError as error:
         raise GradmarkError(f"{label}: {error.strerror}") from None
@@ -60,7 +66,7 @@ def validate(model: type[Model], table: object, label: str) -> Model:
         return model.model_validate(table)
     except ValidationError as error:
         lines = []
-        for problem in error.errors():
+        for problem in error.errors()[:MAX_PROBLEMS]:
             message = problem["msg"].removeprefix("Value error, ")
             if problem["type"] == "missing":
                 message = "this key is required"

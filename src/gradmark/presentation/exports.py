@@ -66,11 +66,10 @@ def benchmark_params(measurement: Measurement) -> dict[str, Any]:
 
 def _benchmark(measurement: Measurement) -> dict[str, Any]:
     case = measurement.case
-    name = f"{case.op}[{case.test_id}]"
     return {
         "group": str(case.point),
-        "name": name,
-        "fullname": name,
+        "name": case.test_name,
+        "fullname": case.test_name,
         "params": benchmark_params(measurement),
         "param": case.test_id,
         "extra_info": extra_info(measurement),

@@ -11,7 +11,7 @@ from gradmark.pytest_plugin.measuring import ProjectSession
 from gradmark.vocabulary.case import Case
 from gradmark.vocabulary.errors import GradmarkError
 
-_SESSIONS = pytest.StashKey[dict[Path, ProjectSession]]()
+_SESSION = pytest.StashKey[ProjectSession]()
 
 
 class CaseItem(pytest.Function):
@@ -28,17 +28,19 @@ class SuiteFile(pytest.File):
         except GradmarkError as error:
             raise self.CollectError(str(error)) from None
         for case in cases:
-            name = f"{case.op}[{case.test_id}]".encode("unicode_escape").decode()
+            name = case.test_name.encode("unicode_escape").decode()
             yield CaseItem.from_parent(self, name=name, callobj=_test_of(session, case))
 
     def _session(self) -> ProjectSession:
         folder = self.path.parent
         root = folder.parent if folder.name == "suites" else self.config.invocation_params.dir
-        sessions = self.config.stash.setdefault(_SESSIONS, {})
-        if root not in sessions:
-            sessions[root] = ProjectSession(root, self.config)
-            self.config.pluginmanager.register(sessions[root])
-        return sessions[root]
+        if _SESSION not in self.config.stash:
+            self.config.stash[_SESSION] = ProjectSession(root, self.config)
+            self.config.pluginmanager.register(self.config.stash[_SESSION])
+        session = self.config.stash[_SESSION]
+        if session.root != root:  # one process can hold only one package named ops
+            raise GradmarkError(f"{root} is a second project; run pytest once for each")
+        return session
 
 
 def _test_of(session: ProjectSession, case: Case) -> Any:

@@ -9,7 +9,6 @@ import pytest
 from gradmark.execution.in_process import InProcessContender, borrowed_process, numba_threads
 from gradmark.execution.interpreters import Interpreters
 from gradmark.execution.protocol import CaseError
-from gradmark.loading.git import commit_and_dirty
 from gradmark.loading.project import Project
 from gradmark.loading.registry import enter_project, find_op
 from gradmark.loading.run_writer import write_run
@@ -18,15 +17,17 @@ from gradmark.loading.suites import expand, read_suites
 from gradmark.presentation.exports import benchmark_params, extra_info
 from gradmark.vocabulary.case import Case
 from gradmark.vocabulary.errors import GradmarkError
-from gradmark.vocabulary.records import IN_PROCESS, Measurement, Run, Status
+from gradmark.vocabulary.op import Op
+from gradmark.vocabulary.records import Measurement, Run, Status
 from gradmark.workflows.plan import prepare
-from gradmark.workflows.run import new_header
+from gradmark.workflows.run import in_process_header
 
 
 class ProjectSession:
     """Workers find the ops, so a file that crashes at import costs only its own cases."""
 
     def __init__(self, root: Path, config: pytest.Config) -> None:
+        self.root = root
         project, results = Project(root), config.getoption("gradmark_results")
         settings = read_settings(project)
         given = config.invocation_params.dir / Path(results).expanduser() if results else None
@@ -36,6 +37,7 @@ class ProjectSession:
         config.add_cleanup(self._interpreters.__exit__)
         self._plan = prepare(project, settings, self._interpreters)
         self._measurements: dict[Case, Measurement] = {}
+        self._ops: dict[str, Op] = {}
         self._farewell: str | None = None
         enter_project(project)
 
@@ -64,11 +66,7 @@ class ProjectSession:
         if not self._saves or not self._measurements:
             return
         plan = self._plan
-        environment = plan.environment | {"method": IN_PROCESS, "allocator": "system"}
-        header = new_header(
-            replace(plan, environment=environment),
-            *commit_and_dirty(plan.project.root, self._store),
-        )
+        header = in_process_header(plan.suites, plan.environment, plan.project, self._store)
         try:
             write_run(self._store, Run(header, tuple(self._measurements.values())))
             self._farewell = f"saved an in-process run in {self._store / header.run_id}"
@@ -81,7 +79,8 @@ class ProjectSession:
             terminalreporter.write_line(f"gradmark: {self._farewell}")
 
     def _measure(self, case: Case, benchmark: Any) -> Measurement:
-        op = find_op(case.op, self._plan.assignment(case).files)
+        # The first that was found, since a built-in op of the same name may be imported later.
+        op = self._ops.setdefault(case.op, find_op(case.op, self._plan.assignment(case).files))
         contender = InProcessContender(op, case, self._plan.settings)
         contender.inspect()
         if contender.is_running:
@@ -90,6 +89,8 @@ class ProjectSession:
         if steps is None:
             return found
         benchmark.group, benchmark.param = str(case.point), case.test_id
+        # Less the file, so that a case may move to another suite, or be compared with an export.
+        benchmark.name = benchmark.fullname = case.test_name
         benchmark.params = benchmark_params(found)
         benchmark.extra_info.update(extra_info(found))
         try:

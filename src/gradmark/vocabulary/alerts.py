@@ -54,6 +54,7 @@ class Alert:
         commands = {"reproduce": ["run", *self.suites, *filters]}
         if self.status is Status.WRONG or self.metrics == ("check",):
             commands["reproduce"] = ["check", self.case.op, "-i", self.case.implementation]
+            commands["reproduce"] += ["--device", self.case.device] * (self.case.device != "cpu")
         if self.status.is_correct:
             commands["profile"] = ["profile", self.id]
         if self.good and self.bad and (self.good != self.bad or self.dirty):

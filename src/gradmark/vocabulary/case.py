@@ -58,6 +58,10 @@ class Case:
         words = [self.implementation, shape_text(self.shape), self.dtype, self.device]
         return "-".join([*words, f"{self.threads}t", *self.params.words()])
 
+    @property
+    def test_name(self) -> str:
+        return f"{self.op}[{self.test_id}]"
+
     def __str__(self) -> str:
         name = f"{self.op}/{self.implementation}" if self.implementation else self.op
         return f"{name} {self.setting}".rstrip()

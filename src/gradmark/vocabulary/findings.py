@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from gradmark.vocabulary.case import Case
 from gradmark.vocabulary.records import Status
 
 Severity = Literal["error", "warning", "note"]
@@ -35,19 +36,29 @@ class Finding:
 
 @dataclass(frozen=True)
 class Review:
-    """All that was found of one implementation."""
+    """All that was found of one implementation, on one kind of device."""
 
     op: str
     implementation: str
     status: Status
     findings: tuple[Finding, ...]
     third_party: bool = False
+    device: str = "cpu"
+
+    @property
+    def subject(self) -> tuple[str, str, str]:
+        return self.op, self.implementation, self.device
 
     @property
     def gist(self) -> str | None:
         """The first line of the finding that decided its status."""
         deciding = (each for each in self.findings if each.status is self.status)
         return next((each.message.partition("\n")[0] for each in deciding), None)
+
+
+def subject_of(case: Case) -> tuple[str, str, str]:
+    """That of the review which speaks for this case."""
+    return case.op, case.implementation, case.device.partition(":")[0]
 
 
 def worst(*statuses: Status) -> Status:

@@ -35,7 +35,7 @@ class Evidence:
     paired: Sequence[Comparison] | None = None  # empty for the same code; None if not possible
     failed_check: Review | None = None
     failure_while_paired: Measurement | None = None
-    base_can_run: bool = False
+    could_run: bool = False  # at its baseline, or last night
     baseline_is_lost: bool = False
     last_good: RunHeader | None = None  # the night before, if nothing was amiss or creeping then
 
@@ -64,6 +64,10 @@ class Alerting:
 
     def _consider(self, case_id: str, known: Evidence) -> None:
         standing, status = self.log.open.get(case_id), known.measurement.status
+        if standing and standing.status is Status.SKIPPED:
+            known = replace(
+                known, could_run=known.could_run or standing.machine == known.series.machine
+            )
         alert = self._about_status(known)
         is_accepted = alert is not None and self.log.accepted.get(case_id) is alert.status
         if is_accepted:
@@ -116,7 +120,7 @@ class Alerting:
             status, reason, metrics = known.failed_check.status, known.failed_check.gist, ("check",)
         elif status.is_correct and known.failure_while_paired:
             status, reason = known.failure_while_paired.status, known.failure_while_paired.reason
-        was_measured = known.base_can_run or (known.series.values["total_s"] > 0).any()
+        was_measured = known.could_run or (known.series.values["total_s"] > 0).any()
         if status.is_correct or (status is Status.SKIPPED and not was_measured):
             return None
         row = Comparison(measurement.case, STATUS, Verdict.REGRESSED, reason=reason)
@@ -164,7 +168,12 @@ class Alerting:
         is_here = alert.machine == known.series.machine
         if not known.measurement.status.is_correct:
             return is_here
-        if not is_here and (alert.bad, alert.dirty) == (self.tonight.commit, self.tonight.dirty):
+        is_back = alert.status is Status.SKIPPED
+        if (
+            not is_here
+            and not is_back
+            and (alert.bad, alert.dirty) == (self.tonight.commit, self.tonight.dirty)
+        ):
             return False  # the same code is fine on another machine, which mends nothing
         if not alert.status.is_correct or alert.worst.interval is None:
             return True

@@ -6,11 +6,10 @@ from functools import partial
 from pathlib import Path
 
 from gradmark.analysis.comparing import Judge, Thresholds
-from gradmark.execution.cluster import Undone
+from gradmark.execution.cluster import ClusterError, Undone
 from gradmark.loading.alert_log import AlertLog
 from gradmark.loading.git import GitError
 from gradmark.loading.night_notes import read_notes
-from gradmark.loading.revisions import RevisionBuildError
 from gradmark.loading.store import stored_runs
 from gradmark.vocabulary.alerts import Alert, Baseline
 from gradmark.vocabulary.case import Case
@@ -27,7 +26,7 @@ from gradmark.workflows.sides import Sides, label_of
 @dataclass
 class Pairings:
     rows: dict[Case, list[Comparison]] = field(default_factory=dict)  # empty for the same code
-    base_can_run: set[Case] = field(default_factory=set)
+    could_run: set[Case] = field(default_factory=set)
     failures: dict[Case, Measurement] = field(default_factory=dict)  # of tonight's side
     unpaired: set[Case] = field(default_factory=set)  # their baselines failed, perhaps for now
     lost: set[Case] = field(default_factory=set)  # their baselines are gone for good
@@ -70,7 +69,7 @@ def pair_with_baselines(
         try:
             with sides.open(sides.repository.resolve(commit), head.interpreters) as opened:
                 base = opened.with_cases(cases)
-                pairings.base_can_run |= {case for case in cases if not base.foregone(case)}
+                pairings.could_run |= {case for case in cases if not base.foregone(case)}
                 groups = [[case] for case in cases if case in timed]
                 with bar(len(groups)) as progress:
                     task = partial(_pair_one, judge)
@@ -80,8 +79,10 @@ def pair_with_baselines(
                             pairings.cannot_measure(str(case), label_of(commit), pairing.reason)
                         else:
                             pairings.add(pairing, label_of(commit))
-        except (GitError, RevisionBuildError) as error:
-            if isinstance(error, RevisionBuildError):
+        except ClusterError:
+            raise
+        except GradmarkError as error:
+            if not isinstance(error, GitError):
                 pairings.unpaired.update(cases)
             elif not sides.repository.is_shallow:
                 pairings.lost.update(cases)
@@ -121,7 +122,7 @@ def accept(
         return
     commit, dirty, run_id, rows = alert.bad, alert.dirty, alert.opened, [alert.worst]
     for run in reversed(stored_runs(store, warn)):
-        notes = read_notes(run.folder)
+        notes = read_notes(run.folder, warn)
         if any(each.key == alert.key for each in notes.alerts):
             commit, dirty, run_id = run.header.commit, bool(run.header.dirty), run.header.run_id
             rows += [row for row in notes.comparisons if row.case == alert.case]

@@ -14,7 +14,7 @@ from gradmark.loading.machine import usable_cpus
 from gradmark.vocabulary.case import Case, Params, Shape
 from gradmark.vocabulary.catalogue import Catalogue, ImplementationEntry, OpEntry
 from gradmark.vocabulary.dtypes import DTYPES
-from gradmark.vocabulary.findings import Finding, Review, worst
+from gradmark.vocabulary.findings import Finding, Review, subject_of, worst
 from gradmark.vocabulary.records import Status
 from gradmark.workflows.compare import ProgressBar
 from gradmark.workflows.plan import Plan
@@ -43,14 +43,14 @@ def smallest_shape(op: OpEntry, cases: Iterable[Case]) -> Shape:
 
 
 def targets_of(catalogue: Catalogue, cases: Sequence[Case]) -> list[Target]:
-    """Each implementation once, on the first device that its cases use."""
+    """Each implementation once on each kind of device that its cases use."""
     targets = {}
     for case in cases:
-        if (case.op, case.implementation) not in targets:
+        if subject_of(case) not in targets:
             op = catalogue.ops[case.op]
             entry, variants = op.implementations[case.implementation], variants_of(op, cases)
             target = Target(op, entry, variants, case.device, smallest_shape(op, cases))
-            targets[case.op, case.implementation] = target
+            targets[subject_of(case)] = target
     return list(targets.values())
 
 
@@ -83,12 +83,13 @@ class Checker:
 
     def _review(self, target: Target, slot: int) -> Review:
         op, entry = target.op, target.implementation
+        kind = target.device.partition(":")[0]
         dtype = (entry.dtypes or DTYPES)[0]
         if obstacle := self.plan.device_obstacles[target.device] or entry.obstacle(
             dtype, target.device
         ):
             skipped = Finding("agreement", Status.SKIPPED, obstacle)
-            return Review(op.name, entry.name, Status.SKIPPED, (skipped,), entry.third_party)
+            return Review(op.name, entry.name, Status.SKIPPED, (skipped,), entry.third_party, kind)
         findings: list[Finding] = []
         statuses = []
         for params in target.variants:
@@ -102,7 +103,9 @@ class Checker:
                 for each in found
                 if (each.probe, each.status) not in seen
             ]
-        return Review(op.name, entry.name, worst(*statuses), tuple(findings), entry.third_party)
+        return Review(
+            op.name, entry.name, worst(*statuses), tuple(findings), entry.third_party, kind
+        )
 
     def _completed(self, finding: Finding, target: Target, params: Params) -> Finding:
         lines = [finding.message, *([f"Params: {params}"] if params.values else [])]
@@ -115,7 +118,7 @@ class Checker:
             words += ["--device", target.device] * (target.device != "cpu")
             words += ["--seed", str(self.plan.settings.seed)]
             lines.append(f"Reproduce: {shlex.join(map(self.plan.project.relative, words))}")
-        return replace(finding, message=self.plan.project.without_private_paths("\n".join(lines)))
+        return replace(finding, message=self.plan.project.scrubbed("\n".join(lines)))
 
 
 def review_plan(plan: Plan, bar: ProgressBar) -> tuple[Review, ...]:
@@ -126,14 +129,20 @@ def review_plan(plan: Plan, bar: ProgressBar) -> tuple[Review, ...]:
         groups.setdefault((case.op, case.device == "cpu") if plan.cluster else None, []).append(
             case
         )
-    reviews: dict[tuple[str, str], Review] = {}
+    reviews: list[Review] = []
     with bar(len(plan.cases)) as progress:
-        for _, found in share_out(_review_group, [plan], list(groups.values()), progress):
-            for review in () if isinstance(found, Undone) else found:
-                held = reviews.setdefault((review.op, review.implementation), review)
-                if worst(held.status, review.status) is not held.status:
-                    reviews[review.op, review.implementation] = review
-    return tuple(reviews.values())
+        for group, found in share_out(_review_group, [plan], list(groups.values()), progress):
+            reviews += _unreviewed(plan, group, found) if isinstance(found, Undone) else found
+    return tuple(reviews)
+
+
+def _unreviewed(plan: Plan, cases: Sequence[Case], undone: Undone) -> list[Review]:
+    """Probes that never ran must not read as probes that found nothing."""
+    finding = Finding("agreement", undone.status, f"the probes did not run: {undone.reason}")
+    return [
+        Review(op, name, undone.status, (finding,), plan.is_third_party(case), device)
+        for (op, name, device), case in {subject_of(case): case for case in cases}.items()
+    ]
 
 
 def _review_group(

@@ -9,14 +9,12 @@ from typing import Literal
 
 from pydantic import ValidationError
 
-from gradmark.loading.files import writing
 from gradmark.loading.importers import IMPORTERS
 from gradmark.loading.importers.documents import ForeignRun, facts, read_json
 from gradmark.loading.rows import to_summary
 from gradmark.loading.run_writer import write_run
 from gradmark.loading.sources import is_an_environment
-from gradmark.loading.store import StoredRun, stored_runs
-from gradmark.vocabulary.errors import GradmarkError
+from gradmark.loading.store import StoredRun, readable, stored_runs
 from gradmark.vocabulary.records import Measurement, Run, RunHeader
 
 
@@ -30,7 +28,7 @@ class Outcome:
 
 class Importing:
     def __init__(self, store: Path, machine: str | None, warn: Callable[[str], None]) -> None:
-        self._store, self._machine = store, machine
+        self._store, self._machine, self._warn = store, machine, warn
         self._stored: dict[object, list[StoredRun]] = {}
         for run in stored_runs(store, warn) if store.is_dir() else []:
             self._stored.setdefault(_occasion(run.header), []).append(run)
@@ -54,7 +52,9 @@ class Importing:
         environment = foreign.environment | facts(machine=self._machine)
         header = RunHeader("", foreign.started, (), foreign.commit, foreign.dirty, environment)
         earlier = self._stored.setdefault(_occasion(header), [])
-        known = {_content(each) for run in earlier for each in run.read().measurements}
+        known = {
+            _content(each) for run in readable(earlier, self._warn) for each in run.measurements
+        }
         new = tuple(each for each in foreign.measurements if _content(each) not in known)
         names = ", ".join(foreign.left_out[:3]) + ", ..." * (len(foreign.left_out) > 3)
         reason = f"left out, as neither a time nor a size: {names}" if names else None
@@ -63,8 +63,8 @@ class Importing:
         # From its content, so that two stores that have both imported it merge into one copy.
         digest = hashlib.sha256(ascii((_occasion(header), [*map(_content, new)])).encode())
         header = replace(header, run_id=f"{header.started:%Y%m%dT%H%M%S}-{digest.hexdigest()[:10]}")
-        with writing(self._store):
-            self._store.mkdir(parents=True, exist_ok=True)
+        if (self._store / header.run_id).exists():
+            return Outcome(str(path), "bad", 0, f"remove its damaged copy, {header.run_id}, first")
         write_run(self._store, Run(header, new))
         earlier.append(StoredRun(self._store / header.run_id, header))
         return Outcome(str(path), "imported", len(new), reason)
@@ -92,16 +92,16 @@ def _content(measurement: Measurement) -> str:
 
 
 def _files_under(top: Path, store: Path) -> Iterator[Path]:
-    def refuse(error: OSError) -> None:
-        raise GradmarkError(f"cannot read {error.filename}: {error.strerror}")
-
-    for folder, folders, files in os.walk(top, onerror=refuse):
+    """Also each folder that cannot be listed, which then fails as a bad file does."""
+    closed: list[OSError] = []
+    for folder, folders, files in os.walk(top, onerror=closed.append):
         inner = (Path(folder, name) for name in sorted(folders) if name not in (".git", "__MACOSX"))
         folders[:] = [x.name for x in inner if not is_an_environment(x)]
         if "run.json" in files and Path(folder).parent.resolve() == store.resolve():
             continue
         paths = (Path(folder, name) for name in sorted(files) if not name.startswith("."))
         yield from (path for path in paths if path.is_file() and _may_be_json(path))
+    yield from (Path(error.filename) for error in closed)
 
 
 def _may_be_json(path: Path) -> bool:

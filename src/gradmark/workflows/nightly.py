@@ -25,9 +25,9 @@ from gradmark.loading.store import StoredRun, stored_runs
 from gradmark.loading.suites import UNKNOWN_IMPLEMENTATIONS, Suite
 from gradmark.vocabulary.alerts import Alert, NightNotes
 from gradmark.vocabulary.case import Case
-from gradmark.vocabulary.comparisons import TIMES, Verdict
+from gradmark.vocabulary.comparisons import TIMES, Verdict, environment_changes
 from gradmark.vocabulary.errors import GradmarkError
-from gradmark.vocabulary.findings import Review
+from gradmark.vocabulary.findings import Review, subject_of
 from gradmark.vocabulary.records import Run, Status
 from gradmark.workflows.alerting import Alerting, Evidence
 from gradmark.workflows.baselines import Pairings, pair_with_baselines
@@ -38,6 +38,7 @@ from gradmark.workflows.run import new_header, run
 from gradmark.workflows.sides import Sides
 
 NIGHTS_TO_LOSE_A_BASELINE = 3  # that keeps failing to build or run
+_HOST = ("cpu", "cpus", "memory")
 Warn = Callable[[str], None]
 
 
@@ -81,7 +82,7 @@ def nightly(
     nights = [
         each for each in earlier if is_nightly(each.folder) and {*each.header.suites} <= {*names}
     ]
-    last_run, last_notes = _last_night(nights)
+    last_run, last_notes = _last_night(nights, warn)
     with Interpreters(settings.interpreters) as interpreters, ExitStack() as stack:
         if sides:
             head = stack.enter_context(sides.open(None, interpreters))
@@ -90,7 +91,9 @@ def nightly(
         head = head.with_suites(suites, Selection())
         head = replace(head, cases=_with_vanished(head, last_run, log))
         reviews = review_plan(head, bar)
-        writer = RunWriter.create(settings.store, new_header(head, commit, dirty))
+        writer = RunWriter.create(
+            settings.store, new_header(names, head.environment, commit, dirty)
+        )
         with writer, bar(len(head.cases)) as progress:
             measured = run(replace(head, reviews=reviews), writer, progress)
         pairings = pair_with_baselines(sides, head, measured, log, bar) if sides else Pairings()
@@ -100,6 +103,7 @@ def nightly(
     runs.append(StoredRun(settings.store / measured.header.run_id, measured.header))
     streaks = {x.id: last_notes.nights_unpaired.get(x.id, 0) + 1 for x in pairings.unpaired}
     pairings.lost |= {x for x in pairings.unpaired if streaks[x.id] >= NIGHTS_TO_LOSE_A_BASELINE}
+    pairings.could_run |= _ran_here(last_run, measured)
     evidence = _evidence(measured, runs, pairings, reviews, warn)
     for case in _fine_cases(last_run, last_notes, settings) & evidence.keys():
         evidence[case] = replace(evidence[case], last_good=last_run and last_run.header)  # type: ignore[arg-type]
@@ -126,10 +130,10 @@ def nightly(
     )
 
 
-def _last_night(nights: Sequence[StoredRun]) -> tuple[Run | None, NightNotes]:
+def _last_night(nights: Sequence[StoredRun], warn: Warn) -> tuple[Run | None, NightNotes]:
     for night in reversed(nights):
         with suppress(GradmarkError):  # reading the series will report it
-            return night.read(samples=False), read_notes(night.folder)
+            return night.read(samples=False), read_notes(night.folder, warn)
     return None, NightNotes()
 
 
@@ -162,20 +166,29 @@ def _evidence(
     warn: Warn,
 ) -> dict[Case, Evidence]:
     series = {(each.case, each.machine): each for each in read_series(runs, warn)}
-    failed = {(each.op, each.implementation): each for each in reviews if each.status.is_failure}
+    failed = {each.subject: each for each in reviews if each.status.is_failure}
     return {
         (case := measurement.case): Evidence(
             measurement,
             series[case, measured.machine_of(measurement)],
             pairings.rows.get(case),
             # An implementation's first case carries the alert for a crash under the probes.
-            failed.pop((case.op, case.implementation), None) if measurement.processes else None,
+            failed.pop(subject_of(case), None) if measurement.processes else None,
             pairings.failures.get(case),
-            case in pairings.base_can_run,
+            case in pairings.could_run,
             case in pairings.lost,
         )
         for measurement in measured.measurements
     }
+
+
+def _ran_here(last: Run | None, tonight: Run) -> set[Case]:
+    """Last night's cases, if this host ran them. A card that has gone changes only its label."""
+    if last is None or {*_HOST} & {
+        *environment_changes(last.header.environment, tonight.header.environment)
+    }:
+        return set()
+    return {each.case for each in last.measurements if each.status.is_correct}
 
 
 def _fine_cases(last: Run | None, notes: NightNotes, settings: Settings) -> set[Case]:

@@ -26,7 +26,9 @@ class _Destination:
         if self.service is None:
             return False
         apprise = import_extra("apprise", "notify")
-        message = compose(min(self.service.body_maxlen, MAX_BODY))
+        # Apprise escapes the text for a Markdown service, after it has been fitted here.
+        share = 0.75 if self.service.notify_format == "markdown" else 1
+        message = compose(int(share * min(self.service.body_maxlen, MAX_BODY)))
         try:
             sender = apprise.Apprise(self.service)
             return bool(sender.notify(message.body, message.title, "failure", body_format="text"))

@@ -3,6 +3,8 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
 
 from gradmark.analysis.comparing import absent
 from gradmark.execution.cluster import Cluster
@@ -14,11 +16,11 @@ from gradmark.loading.machine import has_glibc, memory_bytes, usable_cpus
 from gradmark.loading.project import Project
 from gradmark.loading.selection import Selection
 from gradmark.loading.settings import Settings
-from gradmark.loading.sources import Parcel, pack
+from gradmark.loading.sources import Parcel, code_digest, pack
 from gradmark.loading.suites import Suite, expand
 from gradmark.vocabulary.case import Case
 from gradmark.vocabulary.catalogue import Catalogue, OpFile
-from gradmark.vocabulary.findings import Review
+from gradmark.vocabulary.findings import Review, subject_of
 from gradmark.vocabulary.records import Environment, Measurement, Status
 
 
@@ -45,12 +47,7 @@ class Plan:
 
     def with_devices(self, devices: Iterable[str]) -> "Plan":
         facts, obstacles = survey(self.interpreters, devices)
-        facts["machine"] = machine_label(self.settings, facts)
-        facts["allocator"] = self.settings.allocator if has_glibc() else "system"
-        facts["seed"] = str(self.settings.seed)
-        if "gpu" in facts:
-            facts["l2"] = self.settings.l2
-        facts = {key: self.project.without_private_paths(text) for key, text in facts.items()}
+        facts = recorded_environment(facts, self.project, self.settings)
         return replace(self, environment=facts, device_obstacles=obstacles)
 
     def on_cluster(self, cluster: Cluster | None) -> "Plan":
@@ -74,14 +71,16 @@ class Plan:
             return self.unmeasured(case, Status.SKIPPED, reason)
         review = self._review_of(case)
         if review and review.status is Status.WRONG:
-            return Measurement(case, Status.WRONG, review.gist, entry.third_party)
+            return self.unmeasured(case, Status.WRONG, review.gist or "")
         return None
 
     def unmeasured(self, case: Case, status: Status, reason: str) -> Measurement:
+        return Measurement(case, status, self.project.scrubbed(reason), self.is_third_party(case))
+
+    def is_third_party(self, case: Case) -> bool:
         op = self.catalogue.ops.get(case.op)
         entry = op.implementations.get(case.implementation) if op else None
-        reason = self.project.without_private_paths(reason)
-        return Measurement(case, status, reason, bool(entry and entry.third_party))
+        return bool(entry and entry.third_party)
 
     def reviewed(self, measurement: Measurement) -> Measurement:
         """A case that is right in itself is suspect if the probes fault its implementation."""
@@ -96,8 +95,7 @@ class Plan:
         )
 
     def _review_of(self, case: Case) -> Review | None:
-        name = case.op, case.implementation
-        return next((each for each in self.reviews if (each.op, each.implementation) == name), None)
+        return next((each for each in self.reviews if each.subject == subject_of(case)), None)
 
     def assignment(self, case: Case) -> Assignment:
         op = self.catalogue.ops[case.op]
@@ -110,13 +108,23 @@ class Plan:
             pin_allocator=self.settings.allocator == "pinned",
             flush_l2=self.settings.l2 == "flush",
             memory_limit=self.settings.memory_limit or memory_bytes() // 2,
+            numba_cache=self._numba_cache if any(file.is_own for file in files) else None,
         )
 
+    @cached_property
+    def code(self) -> str:
+        return code_digest(self.project, self.settings.store)
+
+    @property
+    def _numba_cache(self) -> Path | None:
+        """Numba notices no change outside a kernel's own file. A revision's copy starts empty."""
+        folder = self.project.root / "__pycache__"
+        return None if self.project.copy_of else folder / f"numba-{self.code}"
+
     def contender(self, case: Case) -> Contender:
-        entry = self.catalogue.ops[case.op].implementations[case.implementation]
         assignment = self.assignment(case)
         return IsolatedContender(
-            self.interpreters, assignment, self.settings.timeout, entry.third_party
+            self.interpreters, assignment, self.settings.timeout, self.is_third_party(case)
         )
 
 
@@ -128,5 +136,12 @@ def prepare(
     return Plan(project, settings, interpreters, catalogue)
 
 
-def machine_label(settings: Settings, environment: Environment) -> str:
-    return os.environ.get("GRADMARK_MACHINE") or settings.machine or environment["machine"]
+def recorded_environment(facts: Environment, project: Project, settings: Settings) -> Environment:
+    """What a survey found, with the settings that bear on a measurement."""
+    facts = facts | {
+        "machine": os.environ.get("GRADMARK_MACHINE") or settings.machine or facts["machine"],
+        "allocator": settings.allocator if has_glibc() else "system",
+        "seed": str(settings.seed),
+        **({"l2": settings.l2} if "gpu" in facts else {}),
+    }
+    return {name: project.scrubbed(text) for name, text in facts.items()}

@@ -3,6 +3,7 @@
 import shlex
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from gradmark.analysis.ranking import winners
@@ -34,8 +35,9 @@ def report_on_store(settings: Settings, root: Path, run_name: str, warn: Warn) -
     header, measurements = run.header, run.measurements
     machines = {each.case: run.machine_of(each) for each in measurements}
     log = AlertLog(settings.store, warn)
-    notes, cases = read_notes(chosen.folder), {each.case for each in measurements}
+    notes, cases = read_notes(chosen.folder, warn), {each.case for each in measurements}
     alerts = [x for x in log.open.values() if x.case in cases] if is_latest else notes.alerts
+    notes = replace(notes, notices=(*notes.notices, *filter(None, [chosen.gap])))
     before = [each.header for each in runs[:-1] if each.header.machine == header.machine][-1:]
     commit = (
         f"commit {header.commit[:10]}{' with changes' * bool(header.dirty)}"
@@ -70,7 +72,7 @@ def report_on_contrast(contrast: Contrast) -> Report:
         if contrast.is_paired
         else "separate runs, so only large changes show"
     )
-    command = Project(Path.cwd()).without_private_paths(shlex.join(["gradmark", *sys.argv[1:]]))
+    command = Project(Path.cwd()).scrubbed(shlex.join(["gradmark", *sys.argv[1:]]))
     return Report(
         f"{contrast.old} → {contrast.new}",
         method,

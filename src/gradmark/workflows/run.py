@@ -5,14 +5,24 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
+from pathlib import Path
 
 from gradmark.analysis.statistics import estimate_mean, estimate_paired
 from gradmark.execution.cluster import Undone
 from gradmark.execution.contender import Contender
 from gradmark.execution.rounds import run_round
+from gradmark.loading.git import commit_and_dirty
+from gradmark.loading.project import Project
 from gradmark.loading.run_writer import RunWriter, new_run_id
 from gradmark.vocabulary.case import Case, by_point
-from gradmark.vocabulary.records import Interval, Measurement, Run, RunHeader
+from gradmark.vocabulary.records import (
+    IN_PROCESS,
+    Environment,
+    Interval,
+    Measurement,
+    Run,
+    RunHeader,
+)
 from gradmark.workflows.plan import Plan
 from gradmark.workflows.sharing import Progress, share_out
 
@@ -36,9 +46,18 @@ def run(plan: Plan, writer: RunWriter, progress: Progress) -> Run:
     return Run(writer.header, tuple(found[case] for case in plan.cases))
 
 
-def new_header(plan: Plan, commit: str | None, dirty: bool | None) -> RunHeader:
+def new_header(
+    suites: tuple[str, ...], environment: Environment, commit: str | None, dirty: bool | None
+) -> RunHeader:
     started = datetime.now(UTC)
-    return RunHeader(new_run_id(started), started, plan.suites, commit, dirty, plan.environment)
+    return RunHeader(new_run_id(started), started, suites, commit, dirty, environment)
+
+
+def in_process_header(
+    suites: tuple[str, ...], environment: Environment, project: Project, store: Path
+) -> RunHeader:
+    marked = environment | {"method": IN_PROCESS, "allocator": "system"}
+    return new_header(suites, marked, *commit_and_dirty(project.root, store))
 
 
 def measure_together(
@@ -58,7 +77,11 @@ def _measure_point(
     contenders = {case: plan.contender(case) for case in cases if not foregone[case]}
     measure_together(list(contenders.values()), plan.settings.budget, report)
     found = [foregone[case] or plan.reviewed(contenders[case].measurement) for case in cases]
-    return [replace(each, environment=plan.environment) for each in with_speedups(found)]
+    switches = {case: contender.switches for case, contender in contenders.items()}
+    return [
+        replace(each, environment=plan.environment | switches.get(each.case, {}))
+        for each in with_speedups(found)
+    ]
 
 
 def with_speedups(measurements: list[Measurement]) -> list[Measurement]:

@@ -87,13 +87,12 @@ class _Errand:
         # Other workers and other runs on this machine wait here.
         machine = FileLock(Path(tempfile.gettempdir(), f"gradmark-{os.getuid()}.lock"))
         with machine, _site_for(self.session, self.settings) as site:
-            try:
-                plans = [
-                    replace(site.plan_for(parcel).with_cases(self.cases), reviews=reviews)
-                    for parcel, reviews in self.sides
-                ]
-            except RevisionBuildError as error:
-                return Undone(Status.ERROR, str(error))
+            plans = []
+            for parcel, reviews in self.sides:
+                plan = site.plan_for(parcel)
+                if isinstance(plan, Undone):
+                    return plan
+                plans.append(replace(plan.with_cases(self.cases), reviews=reviews))
             return self.task(plans, self.cases, lambda share: None)
 
 
@@ -102,19 +101,22 @@ class _Site:
 
     def __init__(self, settings: Settings) -> None:
         self._settings, self._stack = settings, ExitStack()
-        self._plans: dict[Parcel, Plan] = {}
+        self._plans: dict[Parcel, Plan | Undone] = {}
         self.timer: threading.Timer | None = None
         environment = {name: x for name, x in os.environ.items() if name not in _SET_BY_DASK}
         interpreters = Interpreters(settings.interpreters, environment=environment)
         self._interpreters = self._stack.enter_context(interpreters)
 
-    def plan_for(self, parcel: Parcel) -> Plan:
+    def plan_for(self, parcel: Parcel) -> Plan | Undone:
         if parcel not in self._plans:
             folder = tempfile.TemporaryDirectory(prefix="gradmark-", ignore_cleanup_errors=True)
             project = parcel.unpack(Path(self._stack.enter_context(folder)))
-            if self._settings.build:
-                build(project, self._settings.build, sys.executable, "the project on a worker")
-            self._plans[parcel] = prepare(project, self._settings, self._interpreters)
+            try:
+                if self._settings.build:
+                    build(project, self._settings.build, sys.executable, "the project on a worker")
+                self._plans[parcel] = prepare(project, self._settings, self._interpreters)
+            except RevisionBuildError as error:
+                self._plans[parcel] = Undone(Status.ERROR, str(error))
         return self._plans[parcel]
 
     def close(self) -> None:

@@ -7,7 +7,6 @@ from gradmark.loading.git import commit_and_dirty
 from gradmark.loading.run_writer import RunWriter, planned_cases
 from gradmark.loading.selection import Selection
 from gradmark.loading.shards import take_shard
-from gradmark.loading.sources import code_digest
 from gradmark.loading.store import StoredRun, stored_runs
 from gradmark.loading.suites import Suite
 from gradmark.vocabulary.comparisons import environment_changes
@@ -48,30 +47,40 @@ def resume(
     plan: Plan, order: Order, warn: Callable[[str], None]
 ) -> tuple[Plan, RunWriter | StoredRun]:
     """A kill may also come before a run's first write, or after its last. Neither is an error."""
-    runs = [run for run in _resumable(plan, warn) if order.could_mean(run.header)]
-    if cut_short := next((run for run in runs if not run.is_finished), None):
-        plan = replace(plan.with_cases(planned_cases(cut_short)), suites=cut_short.header.suites)
-        if change := _change_since(cut_short.header, _header_now(plan)):
+    if last := _meant(plan, order, warn):
+        same = replace(plan.with_cases(planned_cases(last)), suites=last.header.suites)
+        change = _change_since(last.header, _header_now(same))
+        if change and not last.is_finished:
             raise GradmarkError(
-                f"cannot resume run {cut_short.header.run_id}: {change}. What it has measured "
+                f"cannot resume run {last.header.run_id}: {change}. What it has measured "
                 "stays in the store; leave out --resume to start a new run"
             )
-        return plan, RunWriter.reopen(cut_short)
-    plan, header = planned(plan, order)
-    for last in runs[:1]:
-        is_any = not order.are_named and order.selection == Selection()
-        if not _change_since(last.header, header) and (
-            is_any or {*planned_cases(last)} == {*plan.cases}
-        ):
+        if not last.is_finished:
+            return same, RunWriter.reopen(last)
+        if not change:
             warn(f"run {last.header.run_id} is already complete, so nothing was measured again")
-            return plan, last
+            return same, last
     warn("there is no unfinished run to resume, so this is a new one")
-    return plan, RunWriter.create(plan.settings.store, header, plan.cases)
+    return start(plan, order)
+
+
+def _meant(plan: Plan, order: Order, warn: Callable[[str], None]) -> StoredRun | None:
+    """An unfinished run that no later one of its kind has replaced, or else the latest."""
+    runs = [run for run in _resumable(plan, warn) if order.could_mean(run.header)]
+    wanted = {*planned(plan, order)[0].cases}
+    if order.selection != Selection():
+        runs = [run for run in runs if {*planned_cases(run)} == wanted]
+    latest = {(run.header.suites, run.header.shard): run for run in reversed(runs)}
+    cut_short = (run for run in runs if not run.is_finished and run in latest.values())
+    is_whole = runs and (not order.are_named or {*planned_cases(runs[0])} == wanted)
+    return next(cut_short, runs[0] if is_whole else None)
 
 
 def _header_now(plan: Plan) -> RunHeader:
-    header = new_header(plan, *commit_and_dirty(plan.project.root, plan.settings.store))
-    return replace(header, code=code_digest(plan.project, plan.settings.store))
+    header = new_header(
+        plan.suites, plan.environment, *commit_and_dirty(plan.project.root, plan.settings.store)
+    )
+    return replace(header, code=plan.code)
 
 
 def _resumable(plan: Plan, warn: Callable[[str], None]) -> Sequence[StoredRun]:

@@ -108,5 +108,5 @@ def _swept_cases(project: Project, catalogue: Catalogue) -> list[Case]:
 
 
 def _review_of(project: Project, broken: BrokenFile) -> Review:
-    finding = Finding("import", Status.ERROR, project.without_private_paths(str(broken)))
+    finding = Finding("import", Status.ERROR, project.scrubbed(str(broken)))
     return Review(broken.file.path.stem, "*", Status.ERROR, (finding,))

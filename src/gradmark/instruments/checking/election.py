@@ -20,6 +20,11 @@ class Election:
     reference: Function
     faults: dict[str, tuple[Status, str]]  # of the implementations that were passed over
 
+    @property
+    def holds_for_other_shapes(self) -> bool:
+        """One that raised here may only dislike this shape."""
+        return all(status is Status.WRONG for status, _ in self.faults.values())
+
 
 def elect_reference(op: Op, point: Case) -> Election:
     """The first whose gradient agrees with finite differences of its own values."""

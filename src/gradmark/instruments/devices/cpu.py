@@ -16,6 +16,9 @@ class Cpu:
     def describe(self) -> Environment:
         return {}
 
+    def switches(self) -> Environment:
+        return {}
+
     def select(self) -> None:
         pass
 
@@ -31,5 +34,5 @@ class Cpu:
         del gradients  # held until now, so that freeing them is not timed
         return Sample(middle - start, end - middle)
 
-    def count_memory(self, passes: Passes) -> MemoryUse:
+    def count_memory(self, passes: Passes) -> MemoryUse | None:
         return count_heap(passes)

@@ -38,9 +38,14 @@ class Cuda:
             "gpu_capability": ", ".join(f"{card.major}.{card.minor}" for card in cards),
             "gpu_driver": _driver_version(),
             "cuda": torch.version.cuda or "unknown",
-            "tf32_matmul": str(torch.backends.cuda.matmul.allow_tf32).lower(),
-            "tf32_cudnn": str(torch.backends.cudnn.allow_tf32).lower(),
+            **self.switches(),
         }
+
+    def switches(self) -> Environment:
+        # Not allow_tf32, which raises once fp32_precision has been set.
+        backends: Any = torch.backends
+        users = {"tf32_matmul": backends.cuda.matmul, "tf32_cudnn": backends.cudnn.conv}
+        return {name: str(each.fp32_precision == "tf32").lower() for name, each in users.items()}
 
     def select(self) -> None:
         if self._index is not None:

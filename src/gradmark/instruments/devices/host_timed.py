@@ -29,6 +29,9 @@ class HostTimed:
     def describe(self) -> Environment:
         return {}
 
+    def switches(self) -> Environment:
+        return {}
+
     def select(self) -> None:
         if self.index is not None:
             torch.accelerator.set_device_index(self.index)

@@ -33,6 +33,9 @@ class Device(Protocol):
     def describe(self) -> Environment:
         """What a run should record of it."""
 
+    def switches(self) -> Environment:
+        """Its settings that an op can change, as they now stand."""
+
     def select(self) -> None:
         """Make it the one on which new work runs."""
 

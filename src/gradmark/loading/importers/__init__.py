@@ -1,6 +1,8 @@
-"""Other tools' result files. Each format is an `Importer`, and a line here."""
+"""Other tools' result files. Each format is a module whose `read` is an `Importer`, named here."""
 
-from gradmark.loading.importers import asv, pytest_benchmark
+from importlib import import_module
+
 from gradmark.loading.importers.documents import Importer
 
-IMPORTERS: tuple[Importer, ...] = (asv.read, pytest_benchmark.read)
+_FORMATS = ("asv", "pytest_benchmark")
+IMPORTERS: list[Importer] = [import_module(f"{__name__}.{name}").read for name in _FORMATS]

@@ -12,13 +12,14 @@ from pathlib import Path
 from typing import Any
 
 from gradmark.loading.axes import parse_device, parse_shape
-from gradmark.loading.suites import MAX_CASES_PER_SWEEP, MAX_PARAM_NESTING
+from gradmark.loading.secrets import without_logins
+from gradmark.loading.suites import MAX_CASES, MAX_PARAM_NESTING
 from gradmark.vocabulary.case import UNKNOWN, Case, Params
 from gradmark.vocabulary.dtypes import dtype_name
 from gradmark.vocabulary.records import Environment, Measurement, Status
 
 MAX_FILE_BYTES = 512 * 2**20
-MAX_RESULTS = MAX_CASES_PER_SWEEP
+MAX_RESULTS = MAX_CASES
 
 
 @dataclass(frozen=True)
@@ -53,8 +54,10 @@ def read_json(path: Path) -> Any:
 
 
 def plain_text(value: object) -> str:
-    """Less memory addresses, which differ from run to run, and what UTF-8 cannot hold."""
-    return re.sub(r" at 0x[0-9a-fA-F]+", "", str(value)).encode(errors="replace").decode()
+    """Less memory addresses, which differ from run to run, and home folders and passwords."""
+    text = re.sub(r" at 0x[0-9a-fA-F]+", "", str(value))
+    text = re.sub(r"(?<![\w.])/(home|Users)/[^/\s]+/", "~/", text)
+    return without_logins(text).encode(errors="replace").decode()
 
 
 def foreign_case(op: str, implementation: str, params: Mapping[str, Any]) -> Case:

@@ -127,7 +127,12 @@ def _section(report: Report, op: str) -> OpSection:
         all(not each.case.threads for each in measurements),
         columns,
         {name: [_cell(groups.get((name, column), [])) for column in columns] for name, _ in groups},
-        {review.implementation: review.status for review in reviews},
+        {
+            x.implementation: worst(
+                *(y.status for y in reviews if y.implementation == x.implementation)
+            )
+            for x in reviews
+        },
         findings,
     )
 

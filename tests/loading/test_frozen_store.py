@@ -1,0 +1,58 @@
+"""A store that an earlier gradmark wrote. Its files are never rewritten, and must always open."""
+
+import shutil
+
+import pytest
+
+import gradmark
+from gradmark.loading.alert_log import AlertLog
+from gradmark.loading.night_notes import read_notes
+from gradmark.loading.run_writer import RunWriter
+from gradmark.loading.store import stored_runs
+from support.projects import CHECKOUT
+from support.surface import FIXTURES
+
+
+@pytest.fixture
+def store(project):
+    return shutil.copytree(FIXTURES / "store-v1", project.root / "results")
+
+
+@pytest.mark.filterwarnings("error")
+def test_every_row_and_sample_is_there(store):
+    frame = gradmark.load(store, samples=True)
+    assert frame.groupby("run_id", sort=False).size().tolist() == [6, 6, 6, 3]
+    row = frame.iloc[11]
+    assert (row.op, row.implementation, row["shape"]) == ("rmsnorm", "cpp", (512, 1024))
+    assert (row.total_s, row.peak_bytes, len(row.samples)) == (0.004268245, 4214636, 4)
+    for run in stored_runs(store, pytest.fail):
+        medians = [each.median_s("total") for each in run.read().measurements]
+        assert medians == frame.total_s[frame.run_id == run.header.run_id].tolist()
+
+
+def test_alerts_baselines_and_verdicts_are_there(store):
+    log = AlertLog(store, pytest.fail)
+    assert sorted(log.open) == ["2e5cc7749b", "38b0eb4dd0", "8cdb3c1f49"]
+    assert all(alert.case.id == name for name, alert in log.open.items())
+    assert log.open["2e5cc7749b"].worst.interval.ratio == pytest.approx(1.312, abs=1e-3)
+    assert log.baselines["98b9dc3f81"].commit.startswith("aeadf95e3a")  # it was accepted
+    assert log.baselines["2e5cc7749b"].commit.startswith("0dcfb0404a")
+    notes = read_notes(stored_runs(store, pytest.fail)[2].folder, pytest.fail)
+    assert (len(notes.alerts), len(notes.reviews), len(notes.comparisons)) == (4, 3, 42)
+
+
+def test_its_unfinished_run_can_be_taken_up(store):
+    (run,) = [each for each in stored_runs(store, pytest.fail) if not each.is_finished]
+    with RunWriter.reopen(run) as writer:
+        assert [each.case.shape for each in writer.earlier] == [(32, 256)] * 3
+
+
+def test_the_commands_read_it(project, store):
+    assert len(project.gradmark("alerts", "--json").json) == 3
+    assert project.gradmark("report", "latest~1").code == 0
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_reference_run_opens():
+    frame = gradmark.load(CHECKOUT / "results")
+    assert frame.query("op == 'soft_rank' and implementation == 'cpp'").total_s.iloc[0] > 0
