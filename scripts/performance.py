@@ -85,15 +85,19 @@ def on_awkward_inputs() -> None:
             print(f"{function.__name__} {shape} at {strength:g}:", *costs)
 
 
-def against_the_floor() -> None:
+def against_the_floor_and_the_compiler() -> None:
     """The floor copies each input, and multiplies each by a cotangent."""
     a, b, g = torch.rand(3, 4096, 4096)
     works = {
-        "piecewise_linear": (lambda x: piecewise.piecewise_linear(x, 0.5, 2.0), a - 0.5),
+        "piecewise_linear": (
+            partial(piecewise.piecewise_linear, alpha_neg=0.5, alpha_pos=2.0),
+            a - 0.5,
+        ),
         "max_split": (surrogate.max_split, a, b),
         "max_proportional": (surrogate.max_proportional, a, b),
         "gauss_max": (surrogate.gauss_max, a, b),
         "amax_proportional": (partial(surrogate.amax_proportional, dim=-1), a),
+        "amax_proportional_unclamped": (partial(surrogate.amax_proportional_unclamped, dim=-1), a),
         "normalize_gradient": (partial(surrogate.normalize_gradient, dims=-1), a),
     }
     for name, (function, *inputs) in works.items():
@@ -101,7 +105,12 @@ def against_the_floor() -> None:
         def floor(inputs: list[Tensor] = inputs) -> object:
             return [(each.clone(), each * g) for each in inputs]
 
-        print(f"{name}: {ratio(both_ways(function, *inputs), floor):.2f} times the floor")
+        fused = both_ways(function, *inputs)
+        compiled = both_ways(partial(function, implementation="compiled"), *inputs)
+        print(
+            f"{name}: {ratio(fused, floor):.2f} times the floor, "
+            f"{ratio(compiled, fused):.2f} times as fast as torch.compile"
+        )
 
 
 if __name__ == "__main__":
@@ -112,4 +121,4 @@ if __name__ == "__main__":
     pin_allocator()
     against_the_hard_sort()
     on_awkward_inputs()
-    against_the_floor()
+    against_the_floor_and_the_compiler()

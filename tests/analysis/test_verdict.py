@@ -10,6 +10,7 @@ from gradmark import GradmarkError
 from gradmark.analysis.comparing import Judge
 from gradmark.analysis.statistics import estimate_paired, estimate_unpaired
 from gradmark.analysis.verdict import FALSE_ALARMS_PER_RUN, confirming_level, detectable, verdict
+from gradmark.execution.contender import IsolatedContender
 from gradmark.loading.machine import cpu_quota
 from gradmark.loading.project import Project
 from gradmark.loading.settings import Settings, read_settings
@@ -18,7 +19,7 @@ from gradmark.workflows import pairing
 from support.records import CASE, measurement, process
 
 
-class Simulated(pairing.Contender):
+class Simulated(IsolatedContender):
     def __init__(self, seconds, noise):
         self.measurement, self.seconds, self.noise = measurement([]), seconds, noise
 

@@ -13,6 +13,7 @@ import gradmark
 from support import killing
 from support.projects import obeying_permissions, wait_until
 from support.records import measurement, write_run
+from support.sampling import one_in
 
 HANGS_ON_ITS_SECOND_SHAPE = """
 import time
@@ -36,7 +37,7 @@ def doubling(project):
     return project
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", one_in(2, range(3)))
 def test_after_kill_9_the_same_run_is_completed(doubling, seed):
     def moment():
         wait_until(lambda: killing.journalled(doubling) >= 2 * seed + 2)

@@ -188,6 +188,7 @@ def test_built_in_ops_run_in_a_project_and_an_absent_device_is_skipped(project):
         assert "cuda" in rows[name, "cuda:99"]["reason"]
 
 
+@pytest.mark.thorough
 def test_numba_gets_each_cases_threads_and_sees_a_change_in_another_file(project):
     project.prefix = []  # it needs two CPUs
     project.write("helper.py", "import numba\ndouble = numba.njit(lambda x: 2.0 * x)")

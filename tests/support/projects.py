@@ -89,7 +89,11 @@ class Project:
 
 
 def users_environment():
-    return {name: x for name, x in os.environ.items() if not name.startswith(("GITHUB", "TRITON"))}
+    return {
+        name: x
+        for name, x in os.environ.items()
+        if not name.startswith(("GITHUB", "PYTEST", "TRITON"))
+    }
 
 
 def obeying_permissions():
