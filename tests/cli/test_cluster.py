@@ -11,6 +11,7 @@ import gradmark
 from support import paced
 from support.cluster import cluster
 from support.projects import wait_until
+from support.sampling import one_in
 
 OPS = """
 import os, torch
@@ -104,10 +105,11 @@ def test_a_scheduler_that_goes_or_has_no_workers(project, log, tmp_path):
     assert gradmark.load(project.root / "results").status.tolist() == ["ok"] * 2
 
 
-def test_an_unreachable_scheduler_is_a_clear_error(project, log):
+@pytest.mark.parametrize("scheme", one_in(2, ["tls", "tcp"]))
+def test_an_unreachable_scheduler_is_a_clear_error(project, log, scheme):
     with socket.socket() as taken:
         taken.bind(("127.0.0.1", 0))  # and never listening
-        address = f"tcp://127.0.0.1:{taken.getsockname()[1]}"
+        address = f"{scheme}://127.0.0.1:{taken.getsockname()[1]}"
         outcome = project.gradmark("run", "--cluster", address)
     assert outcome.code == 2 and f"cannot reach a Dask scheduler at {address}" in outcome.err
     assert not (project.root / "results").exists()

@@ -79,6 +79,7 @@ def test_a_file_as_people_write_it_gives_the_same_cases(tmp_path, content):
         ("[1]", "[]", "an empty list"),
         ('op = "act"', "", "op: this key is required"),
         ('op = "act"', "op = act", "not valid TOML"),
+        ('op = "act"', 'op =\xa0"act"', "op =\\xa0"),
         ("[1]", f"{[*range(400)]}\nthreads = {[*range(1, 400)]}", "more than the limit"),
     ],
     ids=lambda text: text[:20],

@@ -59,11 +59,11 @@ class Cluster:
         self._has_had_gpu = False
         if not address.strip():  # Dask would start a cluster of its own
             raise ClusterError("--cluster takes a scheduler's address, such as tcp://host:8786")
+        self._client = object.__new__(self._distributed.Client)
         try:
-            self._client = self._distributed.Client(
-                address, timeout=CONNECT_SECONDS, set_as_default=False
-            )
+            self._client.__init__(address, timeout=CONNECT_SECONDS, set_as_default=False)
         except Exception as error:
+            self._client.status = "closed"  # or its finaliser would wait 20 s, and then raise
             cause = error.__cause__ or error
             raise ClusterError(f"cannot reach a Dask scheduler at {address}: {cause}") from None
 

@@ -39,6 +39,7 @@ class Table(BaseModel):
 
 
 def read_toml(path: Path, label: str) -> dict[str, Any]:
+    text = ""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
@@ -56,7 +57,11 @@ def read_toml(path: Path, label: str) -> dict[str, Any]:
         line = error.object[: error.start].count(b"\n") + 1
         raise GradmarkError(f"{label}: line {line} is not UTF-8; save the file as UTF-8") from None
     except ValueError as error:
-        raise GradmarkError(f"{label}: not valid TOML: {error}") from None
+        # Quoted, so that what the eye misses shows, such as a no-break space.
+        place = re.search(r"at line (\d+)", str(error))
+        lines = text.splitlines()[int(place[1]) - 1 :] if place else []
+        quote = f": {lines[0][:80]!r}" if lines else ""
+        raise GradmarkError(f"{label}: not valid TOML: {error}{quote}") from None
     except RecursionError:
         raise GradmarkError(f"{label}: values are nested too deeply") from None
 

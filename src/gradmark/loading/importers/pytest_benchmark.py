@@ -89,7 +89,7 @@ def read(document: Mapping[str, Any], path: Path) -> list[ForeignRun] | None:
             revision if is_known else None,
             bool(commit.get("dirty")) if is_known else None,
             environment,
-            told_apart(found, [_id_of(each) for each in file.benchmarks]),
+            told_apart(found, [_test_and_id(each)[1] for each in file.benchmarks]),
         )
     ]
 
@@ -97,9 +97,7 @@ def read(document: Mapping[str, Any], path: Path) -> list[ForeignRun] | None:
 def _measurement(benchmark: _Benchmark, implementation: str) -> Measurement:
     median = benchmark.stats.median if benchmark.stats else None
     if "gradmark_case" not in (benchmark.extra_info or {}):
-        name = benchmark.fullname or benchmark.name
-        bracket = name.find("[", name.find("::") + 1)
-        op = name[:bracket] if bracket > 0 else name
+        op, _ = _test_and_id(benchmark)
         return measured(foreign_case(op, implementation, _params(benchmark)), median, False, TOOL)
     extra = _Extra.model_validate(benchmark.extra_info)
     ours = vars(extra.gradmark_case)
@@ -110,13 +108,15 @@ def _measurement(benchmark: _Benchmark, implementation: str) -> Measurement:
     )
 
 
-def _id_of(benchmark: _Benchmark) -> str:
-    return benchmark.name.partition("[")[2].removesuffix("]")
+def _test_and_id(benchmark: _Benchmark) -> tuple[str, str]:
+    name = benchmark.fullname or benchmark.name
+    bracket = name.find("[", name.find("::") + 1)
+    return (name[:bracket], name[bracket + 1 :].removesuffix("]")) if bracket > 0 else (name, "")
 
 
 def _params(benchmark: _Benchmark) -> dict[str, Any]:
     """Values where they are known, since an id such as shape0 shifts when the list does."""
-    label, params = _id_of(benchmark), {}
+    label, params = _test_and_id(benchmark)[1], {}
     needs_label = bool(label) and not benchmark.params
     for name, value in (benchmark.params or {}).items():
         label, is_positional = re.subn(rf"(^|-){re.escape(name)}\d+(?=-|$)", "", label)
