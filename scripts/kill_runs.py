@@ -15,29 +15,27 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
 from support import killing
-from support.projects import Project
+from support.projects import Project, wait_until
+
+
+def a_random_moment(project: Project) -> None:
+    """Shortly after a random point is done, or after the start."""
+    rows = 2 * random.randint(0, killing.POINTS)
+    wait_until(
+        lambda: killing.journalled(project) >= rows or any(project.root.glob("*/*/*.parquet"))
+    )
+    time.sleep(random.uniform(0, 0.4 if rows else 5))
 
 
 def main() -> None:
     survivors = Counter[int]()
     with tempfile.TemporaryDirectory() as folder:
-
-        def fresh(name: object) -> Project:
-            project = Project(Path(folder).resolve() / str(name))
-            killing.prepare(project)
-            return project
-
-        start = time.monotonic()
-        fresh("whole").gradmark("run")
-        seconds = time.monotonic() - start
         for trial in range(int(sys.argv[1]) if sys.argv[1:] else 50):
-            # Weighted towards the end, since the first half of a run is start-up.
-            project, delay = fresh(trial), random.triangular(0, 1.05 * seconds, seconds)
-            killing.interrupt(project, signal.SIGKILL, partial(time.sleep, delay))
+            project = Project(Path(folder).resolve() / str(trial))
+            killing.prepare(project)
+            killing.interrupt(project, signal.SIGKILL, partial(a_random_moment, project))
             survivors[killing.assert_resumes(project)] += 1
-    print(
-        "All resumed. Kills, by the measurements that were already done:", sorted(survivors.items())
-    )
+    print("All resumed. Kills, by the measurements already done:", sorted(survivors.items()))
 
 
 if __name__ == "__main__":
