@@ -56,3 +56,10 @@ def test_the_commands_read_it(project, store):
 def test_the_reference_run_opens():
     frame = gradmark.load(CHECKOUT / "results")
     assert frame.query("op == 'soft_rank' and implementation == 'cpp'").total_s.iloc[0] > 0
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_run_without_the_optional_columns_opens():
+    frame = gradmark.load(FIXTURES / "store-v1-fewer-columns", samples=True)
+    assert frame.status.eq("ok").all() and frame.host_s.isna().all()
+    assert frame.method.eq("isolated").all() and frame.samples.map(len).min() >= 3
