@@ -71,6 +71,7 @@ def test_cases_are_tests_whose_timings_go_through_the_fixture(user):
     assert "k=2] (0001_first)" in outcome.out and "k=2] (NOW)" in outcome.out
 
 
+@pytest.mark.thorough
 def test_with_timing_disabled_it_still_checks_and_a_bad_suite_is_named(user):
     user.write("elsewhere/bad.toml", '[[sweep]]\nop = "cub"\nshape = "4x5"')
     arguments = ["--benchmark-disable", "--continue-on-collection-errors", "-k", "4x5"]

@@ -47,6 +47,7 @@ def test_closures_are_checked_timed_and_weighed_and_the_process_is_given_back(tm
     assert frame.equals(gradmark.load(tmp_path))
 
 
+@pytest.mark.thorough
 def test_float32_weights_several_arguments_and_params():
     layer = torch.nn.Linear(5, 3)
     frame = gradmark.benchmark(

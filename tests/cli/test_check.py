@@ -32,6 +32,7 @@ def test_the_examples_bug_is_explained_and_can_be_reproduced(project):
     assert finding["message"].splitlines()[0] in again.out
 
 
+@pytest.mark.thorough
 def test_a_crash_or_a_hang_is_pinned_on_its_input(project):
     arguments = ["--op=crashes_on_empty", "--op=hangs_on_half", "--timeout=4", "--json"]
     outcome = project.gradmark("check", CHECKOUT / "tests/gallery/faulty.py", *arguments, **GALLERY)
@@ -42,6 +43,7 @@ def test_a_crash_or_a_hang_is_pinned_on_its_input(project):
     assert "float16: no answer within 4 s" in hang["findings"][-1]["message"]
 
 
+@pytest.mark.thorough
 def test_own_ops_with_params_from_suites_and_strict(project):
     project.write(
         "ops/mine.py",
@@ -66,6 +68,7 @@ def test_own_ops_with_params_from_suites_and_strict(project):
     assert project.gradmark("check", "--strict", "--probe=stability").code == 3
 
 
+@pytest.mark.thorough
 def test_a_file_that_does_not_load_and_a_name_that_is_not_known(project):
     project.write("ops/mine.py", "1 / 0")
     outcome = project.gradmark("check")

@@ -115,6 +115,7 @@ def test_an_unreachable_scheduler_is_a_clear_error(project, log, scheme):
     assert not (project.root / "results").exists()
 
 
+@pytest.mark.thorough
 def test_the_shards_stores_read_as_one_run(project, log, tmp_path):
     for shard, machine in (("2/2", "south"), ("1/2", "north")):
         store = tmp_path / machine

@@ -124,6 +124,7 @@ def test_bisect_steps_over_commits_that_do_not_build(project):
     assert "skipped: the build of" in outcome.err
 
 
+@pytest.mark.thorough
 def test_calibrate_finds_doubled_work_and_nothing_in_identical_code(project):
     arguments = [
         "--trials=1",

@@ -64,6 +64,7 @@ def test_a_signal_stops_it_promptly_and_changed_code_is_not_resumed(doubling, nu
         assert len(killing.stored(doubling)) == 3
 
 
+@pytest.mark.thorough
 def test_two_writers_each_get_a_run_and_neither_takes_the_others(doubling):
     first = doubling.start("run")
     wait_until(lambda: killing.journalled(doubling))
@@ -88,6 +89,7 @@ def test_a_read_only_store_is_an_error_and_still_reads(doubling):
     assert len(doubling.gradmark("history", "--json").json) == 1
 
 
+@pytest.mark.thorough
 def test_a_disk_that_fills_up_loses_nothing(doubling):
     """The store is a small file system of its own, which an op fills on its third shape."""
     mounting = ["unshare", "--map-root-user", "--mount", "sh", "-ec"]

@@ -141,7 +141,13 @@ def test_no_worker_is_left_behind(zoo, outcome):
 
 
 @pytest.mark.parametrize(
-    ("names", "code"), [(["noisy", "peer"], 0), (["plain", "raises"], 4), (["needs"], 5)], ids=str
+    ("names", "code"),
+    [
+        (["noisy", "peer"], 0),
+        pytest.param(["plain", "raises"], 4, marks=pytest.mark.thorough),
+        (["needs"], 5),
+    ],
+    ids=str,
 )
 def test_exit_codes_filters_and_json(zoo, tmp_path, names, code):
     filters = [word for name in names for word in ("-i", name)]

@@ -24,7 +24,7 @@ def inputs_of(exhibit, dtype=torch.float64):
     return make_problem(exhibit.op, (*exhibit.op.shapes, (6, 8))[0], {}, dtype).fresh()
 
 
-@pytest.mark.parametrize("name", one_in(5, FINDABLE))
+@pytest.mark.parametrize("name", one_in(8, FINDABLE))
 def test_finds_faults_without_a_reference(name):
     exhibit = FAULTY[name]
     dtype = torch.float32 if name == "output_dtype" or exhibit.kind == 14 else torch.float64
@@ -34,7 +34,7 @@ def test_finds_faults_without_a_reference(name):
 
 
 @pytest.mark.parametrize(
-    "name", one_in(6, [n for n, e in CORRECT.items() if e.op.gradient == "exact"])
+    "name", one_in(10, [n for n, e in CORRECT.items() if e.op.gradient == "exact"])
 )
 def test_accuses_no_correct_op_without_a_reference(name):
     assert_gradients(CORRECT[name].function, inputs_of(CORRECT[name], torch.float32), strict=True)

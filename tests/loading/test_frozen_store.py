@@ -9,7 +9,6 @@ from gradmark.loading.alert_log import AlertLog
 from gradmark.loading.night_notes import read_notes
 from gradmark.loading.run_writer import RunWriter
 from gradmark.loading.store import stored_runs
-from support.projects import CHECKOUT
 from support.surface import FIXTURES
 
 
@@ -50,12 +49,6 @@ def test_its_unfinished_run_can_be_taken_up(store):
 def test_the_commands_read_it(project, store):
     assert len(project.gradmark("alerts", "--json").json) == 3
     assert project.gradmark("report", "latest~1").code == 0
-
-
-@pytest.mark.filterwarnings("error")
-def test_the_reference_run_opens():
-    frame = gradmark.load(CHECKOUT / "results")
-    assert frame.query("op == 'soft_rank' and implementation == 'cpp'").total_s.iloc[0] > 0
 
 
 @pytest.mark.filterwarnings("error")

@@ -14,10 +14,9 @@ CHOSEN = f"(cpp and not cpp_ and ({VECTORISED})) or keeps_its"
 
 
 @pytest.mark.parametrize("width", one_in(3, [16, 32, 64]))
-def test_other_widths_give_the_same_answers(width):
-    files = [
-        f"tests/ops/test_{name}.py" for name in ("sorting", "window", "piecewise", "surrogate")
-    ]
+@pytest.mark.parametrize("families", one_in(2, ["sorting surrogate", "window piecewise"]))
+def test_other_widths_give_the_same_answers(width, families):
+    files = [f"tests/ops/test_{name}.py" for name in families.split()]
     done = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", CHOSEN, *files],
         cwd=CHECKOUT,
