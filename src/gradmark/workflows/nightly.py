@@ -100,7 +100,7 @@ def nightly(
 
     # What people measure in a tree that they are still editing says nothing of the project.
     runs = [each for each in earlier if is_nightly(each.folder) or not each.header.dirty]
-    runs.append(StoredRun(settings.store / measured.header.run_id, measured.header))
+    runs.append(StoredRun(writer.folder, measured.header))
     streaks = {x.id: last_notes.nights_unpaired.get(x.id, 0) + 1 for x in pairings.unpaired}
     pairings.lost |= {x for x in pairings.unpaired if streaks[x.id] >= NIGHTS_TO_LOSE_A_BASELINE}
     pairings.could_run |= _ran_here(last_run, measured)

@@ -1,5 +1,6 @@
 """Opens what `gradmark run` writes: a new run, a shard of one, or one that was cut short."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -67,13 +68,15 @@ def resume(
 def _meant(plan: Plan, order: Order, warn: Callable[[str], None]) -> StoredRun | None:
     """An unfinished run that no later one of its kind has replaced, or else the latest."""
     runs = [run for run in _resumable(plan, warn) if order.could_mean(run.header)]
-    wanted = {*planned(plan, order)[0].cases}
+    wanted = functools.cache(lambda: {*planned(plan, order)[0].cases})  # planning starts a worker
     if order.selection != Selection():
-        runs = [run for run in runs if {*planned_cases(run)} == wanted]
+        runs = [run for run in runs if {*planned_cases(run)} == wanted()]
     latest = {(run.header.suites, run.header.shard): run for run in reversed(runs)}
-    cut_short = (run for run in runs if not run.is_finished and run in latest.values())
-    is_whole = runs and (not order.are_named or {*planned_cases(runs[0])} == wanted)
-    return next(cut_short, runs[0] if is_whole else None)
+    for run in runs:
+        if not run.is_finished and run in latest.values():
+            return run
+    is_whole = runs and (not order.are_named or {*planned_cases(runs[0])} == wanted())
+    return runs[0] if is_whole else None
 
 
 def _header_now(plan: Plan) -> RunHeader:
