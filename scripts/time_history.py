@@ -17,14 +17,15 @@ import pyarrow.parquet as pq
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
 from gradmark.analysis.comparing import Judge
+from gradmark.analysis.speedups import with_speedups
 from gradmark.loading.alert_log import AlertLog
 from gradmark.loading.series import read_series
 from gradmark.loading.settings import Settings
 from gradmark.loading.store import MEASUREMENTS, stored_runs
 from gradmark.vocabulary.alerts import Baseline
-from gradmark.workflows.alerting import Alerting, Evidence
+from gradmark.workflows.alerting import Alerting
+from gradmark.workflows.evidence import Evidence
 from gradmark.workflows.reporting import report_on_store, write_reports
-from gradmark.workflows.run import with_speedups
 from support.records import CASE, measurement, write_run
 
 

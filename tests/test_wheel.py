@@ -1,6 +1,7 @@
 """The wheel, in a new environment outside the checkout: read-only, and with no extras."""
 
 import importlib.metadata
+import socket
 import subprocess
 import sys
 import sysconfig
@@ -125,5 +126,7 @@ def test_built_in_ops_the_example_and_another_packages_op_all_run(user, environm
 
 
 def test_a_missing_extra_names_its_install_command(user):
-    outcome = user.gradmark("run", "--cluster", "tcp://127.0.0.1:1")
+    with socket.socket() as taken:
+        taken.bind(("127.0.0.1", 0))
+        outcome = user.gradmark("run", "--cluster", f"tcp://127.0.0.1:{taken.getsockname()[1]}")
     assert outcome.code == 2 and "pip install 'gradmark[cluster]'" in outcome.err

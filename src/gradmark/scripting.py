@@ -11,10 +11,12 @@ from typing import Any
 import pandas as pd
 import torch
 
+from gradmark.analysis.speedups import with_speedups
 from gradmark.execution.in_process import InProcessContender, borrowed_process
 from gradmark.execution.jobs import MachineJob
 from gradmark.instruments.checking.election import Election, elect_reference
 from gradmark.loading.frame import to_frame
+from gradmark.loading.headers import in_process_header
 from gradmark.loading.project import Project
 from gradmark.loading.run_writer import write_run
 from gradmark.loading.settings import Settings, read_settings
@@ -25,7 +27,7 @@ from gradmark.vocabulary.errors import GradmarkError
 from gradmark.vocabulary.op import Contract, Function, Op, created_ops
 from gradmark.vocabulary.records import Interval, Measurement, Run, Status
 from gradmark.workflows.plan import recorded_environment
-from gradmark.workflows.run import in_process_header, measure_together, with_speedups
+from gradmark.workflows.run import measure_together
 
 
 def benchmark(
@@ -92,7 +94,7 @@ def _measure(
 ) -> list[Measurement]:
     elections: dict[Case, Election] = {}
     found: dict[Case, Measurement] = {}
-    groups = by_point(cases, lambda case: case)
+    groups = by_point(cases)
     for point in sorted(groups, key=lambda each: math.prod(each.shape)):
         if obstacle := MachineJob().device_obstacle(point.device):
             found |= {case: Measurement(case, Status.SKIPPED, obstacle) for case in groups[point]}

@@ -10,6 +10,7 @@ from markdown_it import MarkdownIt
 from playwright.sync_api import expect, sync_playwright
 
 from gradmark.analysis.comparing import Judge
+from gradmark.analysis.speedups import with_speedups
 from gradmark.loading.alert_log import AlertLog
 from gradmark.loading.night_notes import write_notes
 from gradmark.loading.settings import Settings
@@ -21,7 +22,6 @@ from gradmark.vocabulary.findings import Finding, Review
 from gradmark.vocabulary.records import Status
 from gradmark.vocabulary.report import Report
 from gradmark.workflows.reporting import report_on_store
-from gradmark.workflows.run import with_speedups
 from support.projects import CHECKOUT
 from support.records import CASE, measurement, write_run
 

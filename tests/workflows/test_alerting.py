@@ -11,12 +11,13 @@ from gradmark.loading.night_notes import write_notes
 from gradmark.loading.series import read_series
 from gradmark.loading.settings import Settings
 from gradmark.loading.store import stored_runs
-from gradmark.presentation.alerts import cause_of
+from gradmark.presentation.alerts import cause_of, commands_for
 from gradmark.presentation.messages import about_alerts
 from gradmark.vocabulary.alerts import NightNotes
 from gradmark.vocabulary.records import Status
-from gradmark.workflows.alerting import Alerting, Evidence
-from gradmark.workflows.baselines import accept
+from gradmark.workflows.accepting import accept
+from gradmark.workflows.alerting import Alerting
+from gradmark.workflows.evidence import Evidence
 from gradmark.workflows.notify import notify
 from support.records import CASE, measurement, write_run
 from support.webhook import webhook
@@ -72,7 +73,7 @@ def test_an_upgrade_is_blamed_on_the_environment(nights):
     assert alerts[:2] == [None, None]
     assert cause_of(alerts[2]) == "the environment changed: torch: 2.13.0 → 2.14.1"
     assert alerts[2].worst.interval.ratio == pytest.approx(1.15, rel=0.02)
-    assert "bisect" not in alerts[2].commands()
+    assert "bisect" not in commands_for(alerts[2])
     assert [bool(nights.night()) for _ in range(4)][-1] is False
 
 

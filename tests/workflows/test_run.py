@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from gradmark.workflows.run import MAX_ROUNDS, MIN_ROUNDS, is_precise, with_speedups
+from gradmark.analysis.speedups import is_precise, with_speedups
+from gradmark.workflows.run import MAX_ROUNDS, MIN_ROUNDS
 from support.records import measurement
 
 

@@ -70,9 +70,10 @@ def diff_runs(old: Run, new: Run, thresholds: Thresholds, drift: float) -> list[
         for case in before | after
         for row in judge.compare(before.get(case, absent(case)), after.get(case, absent(case)))
     ]
-    changes = {"verdict": Verdict.INCOMPARABLE, "detectable": None, "reason": "another machine"}
     return [
-        replace(row, **changes) if row.metric in TIMES and row.case in moved else row  # type: ignore[arg-type]
+        replace(row, verdict=Verdict.INCOMPARABLE, detectable=None, reason="another machine")
+        if row.metric in TIMES and row.case in moved
+        else row
         for row in rows
     ]
 

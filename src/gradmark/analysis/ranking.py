@@ -10,7 +10,7 @@ MEMORY_MARGIN = 1.02
 
 
 def winners(measurements: Sequence[Measurement]) -> dict[Case, Winner]:
-    points = by_point(measurements, lambda measurement: measurement.case)
+    points = by_point(measurements)
     return {point: winner for point, group in points.items() if (winner := fastest(group))}
 
 

@@ -1,6 +1,5 @@
 """`gradmark bisect`."""
 
-from dataclasses import replace
 from typing import Annotated
 
 from typer import Argument, Option
@@ -8,7 +7,6 @@ from typer import Argument, Option
 from gradmark.cli import options
 from gradmark.cli.context import open_project
 from gradmark.cli.output import print_json
-from gradmark.vocabulary.errors import GradmarkError
 
 
 def bisect(
@@ -39,12 +37,8 @@ def bisect(
     from gradmark.loading.selection import Selection
     from gradmark.loading.suites import read_suites
     from gradmark.presentation import console, units
-    from gradmark.vocabulary.comparisons import STATUS, Verdict
-    from gradmark.workflows import bisect as workflow
-    from gradmark.workflows.check import review_plan
-    from gradmark.workflows.compare import both_sides, compare_sides
-    from gradmark.workflows.plan import Plan
-    from gradmark.workflows.sides import Sides, cases_on_either, label_of
+    from gradmark.workflows.bisect import start_bisection
+    from gradmark.workflows.sides import Sides, label_of
 
     project, settings = open_project(
         build=build, threshold=threshold, compare_budget=budget, timeout=timeout
@@ -52,32 +46,15 @@ def bisect(
     suites = read_suites(project, suite or [])
     selection = Selection(op, implementation, shape, dtype, device, threads, param)
     sides = Sides(project, settings, Repository.of(project))
-    good, bad = sides.repository.resolve(good), sides.repository.resolve(bad)
-    workflow.require_ancestor(sides, good, bad)
-
-    def prepare(plan: Plan) -> Plan:
-        return replace(plan, reviews=review_plan(plan, console.progress_bar)) if probes else plan
-
-    with both_sides(sides, good, bad) as (base, head):
-        cases = cases_on_either((base, head), suites, selection)
-        base, head = (prepare(plan.with_cases(cases)) for plan in (base, head))
-        contrast = compare_sides(base, head, cases, (good, bad), console.progress_bar)
-        regressed = [row for row in contrast.comparisons if row.verdict is Verdict.REGRESSED]
-        if not regressed:
-            raise GradmarkError(f"nothing regressed from {label_of(good)} to {label_of(bad)}")
-        worst = min(regressed, key=lambda row: (row.metric != STATUS, row.urgency))
-        status = next(each.status for each in contrast.measurements if each.case == worst.case)
-        what = status if worst.metric == STATUS else units.change(worst.interval)
-        console.say(
-            f"Following {worst.case}, {units.METRIC_NAMES[worst.metric]}: {what}", stderr=True
-        )
-        suspects = workflow.bisect(
-            sides,
-            base.with_cases([worst.case]),
-            good,
-            bad,
-            workflow.Symptom(worst, status, prepare),
-            lambda commit, mark, why: console.say(f"{label_of(commit)} {mark}: {why}", stderr=True),
+    with start_bisection(
+        sides, good, bad, suites, selection, probes, console.progress_bar
+    ) as bisection:
+        worst = bisection.symptom
+        what = units.change(worst.interval) if worst.interval else bisection.bad_status
+        metric = units.METRIC_NAMES[worst.metric]
+        console.say(f"Following {worst.case}, {metric}: {what}", stderr=True)
+        suspects = bisection.narrow_down(
+            lambda commit, mark, why: console.say(f"{label_of(commit)} {mark}: {why}", stderr=True)
         )
     subjects = {commit: sides.repository.subject(commit) for commit in suspects}
     if json:

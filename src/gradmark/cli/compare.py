@@ -13,10 +13,6 @@ from gradmark.vocabulary.errors import GradmarkError
 if TYPE_CHECKING:
     from gradmark.vocabulary.comparisons import Contrast
 
-RunName = Annotated[
-    str, Argument(metavar="RUN", help="An id's start, a commit, latest or latest~N.")
-]
-
 
 def compare(
     base: Annotated[str, Argument(metavar="BASE", help="A git revision.")],
@@ -77,8 +73,8 @@ def compare(
 
 
 def diff(
-    old: RunName,
-    new: RunName,
+    old: options.RunName,
+    new: options.RunName,
     threshold: options.Threshold = None,
     results: options.Results = None,
     report: options.Reports = None,

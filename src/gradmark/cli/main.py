@@ -22,14 +22,14 @@ COMMANDS = {
     "bisect": "bisect:bisect",
     "nightly": "nightly:nightly",
     "alerts": "alerts:app",
-    "history": "alerts:history",
+    "history": "history:history",
     "report": "report:report",
     "profile": "profile:profile",
-    "import": "exchange:import_results",
-    "export": "exchange:export",
+    "import": "importing:import_results",
+    "export": "export:export",
     "list": "listing:list_ops",
-    "calibrate": "machine:calibrate",
-    "doctor": "machine:doctor",
+    "calibrate": "calibrate:calibrate",
+    "doctor": "doctor:doctor",
 }
 
 

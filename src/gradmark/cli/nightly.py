@@ -37,6 +37,7 @@ def nightly(
     from gradmark.loading.alert_log import AlertLog
     from gradmark.loading.files import write_text
     from gradmark.loading.secrets import notification_urls, redacted
+    from gradmark.loading.store_lock import store_to_itself
     from gradmark.loading.suites import read_suites
     from gradmark.presentation.console import progress_bar, warn
     from gradmark.presentation.junit import junit_xml
@@ -53,11 +54,11 @@ def nightly(
         chosen = read_suites(
             project, suites or ([] if own and "nightly" not in own else ["nightly"])
         )
-        with workflow.store_to_itself(settings.store, warn), connected(cluster, settings) as remote:
+        with store_to_itself(settings.store, warn), connected(cluster, settings) as remote:
             log = AlertLog(settings.store, warn)
             night = workflow.nightly(project, settings, chosen, log, progress_bar, warn, remote)
             notify.notify(notification_urls(), log, warn)
-    except GradmarkError as error:
+    except (GradmarkError, OSError) as error:
         notify.notify_of_failure(notification_urls(), redacted(str(error)), warn)
         raise
     paths = report or [str(settings.store / "report.html")]

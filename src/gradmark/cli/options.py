@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 
 from gradmark.vocabulary.errors import GradmarkError
 
@@ -70,6 +70,9 @@ CompareBudget = Annotated[
 Reports = Annotated[
     list[str] | None,
     Option("--report", metavar="PATH", help="Write a report: Markdown for .md, or else HTML."),
+]
+RunName = Annotated[
+    str, Argument(metavar="RUN", help="An id's start, a commit, latest or latest~N.")
 ]
 Json = Annotated[bool, Option("--json", help="Print one JSON list and nothing else.")]
 

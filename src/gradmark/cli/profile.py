@@ -55,9 +55,7 @@ def profile(
         raise GradmarkError("--head needs --base")
     traces.require_profiler()
     alerts = AlertLog(settings.store, console.warn).raised.values()
-    alert = next(
-        (x for x in reversed(alerts) if name and len(name) > 3 and x.id.startswith(name)), None
-    )
+    alert = next((x for x in reversed(alerts) if x.case.is_meant_by(name)), None)
     ops = [*(op or []), *([name] if name and not alert else [])]
     selection = Selection(ops, implementation, shape, dtype, device, threads, param)
     request = workflow.Request(alert, suite or [], selection, base, head)

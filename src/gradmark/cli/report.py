@@ -2,16 +2,14 @@
 
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Option
 
 from gradmark.cli import options
 from gradmark.cli.context import open_project
 
 
 def report(
-    run: Annotated[
-        str, Argument(metavar="RUN", help="An id's start, a commit, latest or latest~N.")
-    ] = "latest",
+    run: options.RunName = "latest",
     out: Annotated[
         str | None,
         Option(metavar="PATH", help="Markdown for .md, or else HTML. Default: in the store."),

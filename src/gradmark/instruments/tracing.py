@@ -6,11 +6,12 @@ import torch
 from torch.profiler import ProfilerActivity, profile, record_function
 
 from gradmark.instruments.workload import Workload
+from gradmark.vocabulary.case import device_kind
 
 
 def record_traces(workload: Workload, device: str, folder: Path, iterations: int) -> None:
     """One trace of whole iterations, for people, and one of each phase, for the tables."""
-    activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * device.startswith("cuda")]
+    activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * (device_kind(device) == "cuda")]
 
     def tracer() -> profile:
         return profile(activities=activities, record_shapes=True, profile_memory=True)

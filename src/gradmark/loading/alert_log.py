@@ -5,13 +5,13 @@ Events are applied in the order of their times, so two copies merge by joining t
 
 import json
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 from gradmark.vocabulary.alerts import Alert, Baseline
-from gradmark.vocabulary.errors import GradmarkError
+from gradmark.vocabulary.errors import GradmarkError, Warn
 from gradmark.vocabulary.records import Status
 
 FILE = "alerts.jsonl"
@@ -20,7 +20,7 @@ _MERGE_MARKERS = (b"<<<<<<<", b"=======", b">>>>>>>", b"|||||||")
 
 
 class AlertLog:
-    def __init__(self, store: Path, warn: Callable[[str], None]) -> None:
+    def __init__(self, store: Path, warn: Warn) -> None:
         self._path = store / FILE
         self.open: dict[str, Alert] = {}  # by id, as are the next two
         self.accepted: dict[str, Status] = {}  # failures that are known, and raise no alert
@@ -79,7 +79,7 @@ class AlertLog:
             deliveries = {"sent": self._sent, "unsent": self._owed}[kind]
             deliveries.setdefault(event["to"], set()).update(event["alerts"])
 
-    def _read(self, warn: Callable[[str], None]) -> list[tuple[int, dict[str, Any]]]:
+    def _read(self, warn: Warn) -> list[tuple[int, dict[str, Any]]]:
         try:
             lines = self._path.read_bytes().splitlines() if self._path.exists() else []
         except OSError as error:

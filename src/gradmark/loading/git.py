@@ -31,6 +31,16 @@ def git(folder: Path, *arguments: str, **variables: str) -> str:
     return os.fsdecode(done.stdout).removesuffix("\n")
 
 
+def commit_named(folder: Path, revision: str) -> str:
+    return git(folder, "rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}")
+
+
+def working_files(folder: Path) -> list[Path]:
+    """What git tracks or would add, relative to the folder. A submodule is one name."""
+    names = git(folder, "ls-files", "-z", "--cached", "--others", "--exclude-standard")
+    return sorted({Path(name) for name in names.split("\0") if name})
+
+
 def _is_output(change: str, top: Path) -> bool:
     """An untracked report, or a file that the shell has just made for this command's output."""
     path = top / change[3:]

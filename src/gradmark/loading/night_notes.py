@@ -1,13 +1,12 @@
 """A nightly run's verdicts and findings, kept in its folder so that reports show the same ones."""
 
 import json
-from collections.abc import Callable
 from pathlib import Path
 
 from gradmark.loading.files import reading, write_whole, writing
 from gradmark.vocabulary.alerts import Alert, NightNotes
 from gradmark.vocabulary.comparisons import Comparison
-from gradmark.vocabulary.errors import GradmarkError
+from gradmark.vocabulary.errors import GradmarkError, Warn
 from gradmark.vocabulary.findings import Finding, Review
 from gradmark.vocabulary.records import Status
 
@@ -25,7 +24,7 @@ def write_notes(folder: Path, notes: NightNotes) -> None:
         write_whole(folder / FILE, json.dumps(fields, default=vars).encode())
 
 
-def read_notes(folder: Path, warn: Callable[[str], None]) -> NightNotes:
+def read_notes(folder: Path, warn: Warn) -> NightNotes:
     """Empty for a run that has none, or whose notes are damaged."""
     try:
         return _read(folder) if is_nightly(folder) else NightNotes()

@@ -1,5 +1,6 @@
 """Copies of a project at other revisions. Nothing here writes to the user's tree or repository."""
 
+import functools
 import os
 import shutil
 import subprocess
@@ -9,9 +10,10 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from gradmark.loading.git import GitError, git
+from gradmark.loading.git import GitError, commit_named, git, working_files
 from gradmark.loading.project import Project
 from gradmark.loading.secrets import without_secrets
+from gradmark.loading.sources import is_an_environment
 from gradmark.vocabulary.errors import GradmarkError
 
 BUILD_LINES_SHOWN = 20
@@ -40,9 +42,7 @@ class Repository:
 
     def resolve(self, revision: str) -> str:
         try:
-            return git(
-                self.top, "rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}"
-            )
+            return commit_named(self.top, revision)
         except GitError:
             advice = (
                 "; this clone is shallow, so run `git fetch --unshallow`, or set `fetch-depth: 0`"
@@ -101,17 +101,16 @@ def _export(top: Path, commit: str, target: Path, index: Path) -> None:
 
 
 def _snapshot(top: Path, target: Path, store: Path) -> None:
-    names = git(top, "ls-files", "-z", "--cached", "--others", "--exclude-standard")
-    for name in filter(None, names.split("\0")):
+    """Hidden files go too, as they do in a commit's copy: a build may need them."""
+    is_environment = functools.cache(lambda folder: is_an_environment(top / folder))
+    for name in working_files(top):
         source = top / name
-        if source.is_relative_to(store) or "__pycache__" in source.parts:
+        if source.is_relative_to(store) or "__pycache__" in name.parts:
             continue
         if source.is_dir() and not source.is_symlink():
             if (source / ".git").exists():
                 _snapshot(source, target / name, store)
-        elif not any(
-            (parent / "pyvenv.cfg").exists() for parent in source.parents[: name.count("/")]
-        ):
+        elif not any(map(is_environment, name.parents[:-1])):
             (target / name).parent.mkdir(parents=True, exist_ok=True)
             with suppress(FileNotFoundError):  # deleted, and not yet committed
                 shutil.copy2(source, target / name, follow_symlinks=False)

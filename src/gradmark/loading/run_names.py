@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from gradmark.loading.git import GitError, git
+from gradmark.loading.git import GitError, commit_named
 from gradmark.loading.store import StoredRun
 from gradmark.vocabulary.errors import GradmarkError
 
@@ -32,7 +32,7 @@ def find_run(runs: Sequence[StoredRun], name: str, root: Path) -> StoredRun:
         raise GradmarkError(f"{len(by_id)} runs start with {name!r}, among them {ids}")
     commit = name
     with suppress(GitError):
-        commit = git(root, "rev-parse", "--verify", "--end-of-options", f"{name}^{{commit}}")
+        commit = commit_named(root, name)
     at_commit = [
         run for run in runs if len(commit) > 3 and (run.header.commit or "").startswith(commit)
     ]

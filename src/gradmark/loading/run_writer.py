@@ -3,12 +3,11 @@
 import fcntl
 import json
 import os
-import secrets
 import shutil
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import asdict
-from datetime import UTC, datetime
+from datetime import datetime
 from pathlib import Path
 from typing import Self
 
@@ -30,11 +29,6 @@ from gradmark.vocabulary.errors import GradmarkError
 from gradmark.vocabulary.records import Measurement, Run, RunHeader
 
 CASES = "cases.json"  # what the run set out to measure; it goes with the journal
-
-
-def new_run_id(started: datetime) -> str:
-    """Sorts by time, and stays unique when stores from several machines are merged."""
-    return f"{started.astimezone(UTC):%Y%m%dT%H%M%S}-{secrets.token_hex(3)}"
 
 
 class RunWriter:

@@ -16,9 +16,8 @@ OP = "softsign"
 
 def scaffold(root: Path) -> Iterator[tuple[str, str]]:
     """Yields what it did, and to which file."""
-    store = read_settings(
-        Project(root)
-    ).store  # so a broken pyproject.toml stops it before it starts
+    # First, so that a broken pyproject.toml stops it before it has written anything.
+    store = read_settings(Project(root)).store
     # Part of the example beside an op of the same name would replace that op, or break it.
     theirs = next((x for x in (f"ops/{OP}.py", f"ops/{OP}") if os.path.lexists(root / x)), None)
     if theirs:

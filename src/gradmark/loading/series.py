@@ -1,6 +1,6 @@
 """The store as one series for each machine and case."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from gradmark.loading.rows import IDENTITY, parse_environment
 from gradmark.loading.store import StoredRun
 from gradmark.vocabulary.case import Case
 from gradmark.vocabulary.comparisons import METRICS
-from gradmark.vocabulary.errors import GradmarkError
+from gradmark.vocabulary.errors import GradmarkError, Warn
 from gradmark.vocabulary.records import RunHeader
 
 
@@ -33,7 +33,7 @@ class Series:
         return Series(self.case, self.machine, self.runs[first:], values)
 
 
-def read_series(runs: Sequence[StoredRun], warn: Callable[[str], None]) -> list[Series]:
+def read_series(runs: Sequence[StoredRun], warn: Warn) -> list[Series]:
     tables, places = [], []
     headers: list[RunHeader] = []  # one for each machine of each run
     for run in runs:

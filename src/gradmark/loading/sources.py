@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
 
-from gradmark.loading.git import GitError, git
+from gradmark.loading.git import GitError, working_files
 from gradmark.loading.project import Project
 from gradmark.vocabulary.errors import GradmarkError
 
@@ -75,11 +75,11 @@ def pack(project: Project, store: Path) -> Parcel:
 
 def _known_to_git(root: Path, store: Path) -> Iterator[Path]:
     try:
-        names = git(root, "ls-files", "-z", "--cached", "--others", "--exclude-standard")
+        names = working_files(root)
     except GitError:
         return
     is_foreign = functools.cache(lambda folder: _is_foreign(root / folder, store))
-    for name in sorted({Path(name) for name in names.split("\0") if name}):
+    for name in names:
         if not name.name.startswith(".") and not any(map(is_foreign, name.parents[:-1])):
             # A submodule, or a link to a folder, is one name.
             yield from _walk(root / name, store) if (root / name).is_dir() else [root / name]

@@ -1,7 +1,7 @@
 """Reads the store: a folder per run. See docs/reference.md for the format."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
@@ -14,7 +14,7 @@ from pydantic import TypeAdapter
 
 from gradmark.loading.files import reading
 from gradmark.loading.rows import IDENTITY, SCHEMA, from_row
-from gradmark.vocabulary.errors import GradmarkError
+from gradmark.vocabulary.errors import GradmarkError, Warn
 from gradmark.vocabulary.records import Run, RunHeader
 
 FORMAT_VERSION = 1
@@ -83,7 +83,7 @@ class StoredRun:
             return table
 
 
-def stored_runs(store: Path, warn: Callable[[str], None]) -> list[StoredRun]:
+def stored_runs(store: Path, warn: Warn) -> list[StoredRun]:
     """The store's runs, oldest first. One that cannot be read is reported and left out."""
     if not store.is_dir():
         raise GradmarkError(f"there is no store at {store}; `gradmark run` makes one")
@@ -101,7 +101,7 @@ def stored_runs(store: Path, warn: Callable[[str], None]) -> list[StoredRun]:
     return _with_shards_joined(list(runs.values()))
 
 
-def readable(runs: Iterable[StoredRun], warn: Callable[[str], None]) -> Iterator[Run]:
+def readable(runs: Iterable[StoredRun], warn: Warn) -> Iterator[Run]:
     for run in runs:
         try:
             yield run.read()

@@ -1,5 +1,6 @@
 """Alerts in words, for the terminal, messages and reports alike."""
 
+import shlex
 from collections.abc import Iterable
 
 from gradmark.presentation import units
@@ -54,12 +55,34 @@ def cause_of(alert: Alert) -> str:
     return f"commits {where}" + f"; the environment changed too: {changes}" * bool(changes)
 
 
+def commands_for(alert: Alert) -> dict[str, str]:
+    """What to run next, by what it does."""
+    case, is_from_probes = alert.case, "check" in alert.metrics
+    filters = ["--op", case.op] if case.implementation == "*" else case.filters()
+    selection = [*(word for suite in alert.suites for word in ("--suite", suite)), *filters]
+    good, bad = (alert.good or "")[:12], (alert.bad or "")[:12]
+    if alert.status is Status.WRONG or is_from_probes:
+        device = [] if case.device == "cpu" else ["--device", case.device]
+        commands = {"reproduce": ["check", case.op, "-i", case.implementation, *device]}
+    elif alert.status.is_correct and good and bad and (good != bad or alert.dirty):
+        commands = {"reproduce": ["compare", good, *([] if alert.dirty else [bad]), *selection]}
+    else:
+        commands = {"reproduce": ["run", *alert.suites, *filters]}
+    if alert.status.is_correct:
+        commands["profile"] = ["profile", alert.id]
+    if good and bad and good != bad and alert.status is not Status.SKIPPED and not is_from_probes:
+        probes = ["--probes"] if alert.status is Status.WRONG else []
+        commands["bisect"] = ["bisect", good, bad, *selection, *probes]
+    commands["accept"] = ["alerts", "accept", alert.id]
+    return {name: shlex.join(["gradmark", *words]) for name, words in commands.items()}
+
+
 def show_alerts(alerts: Iterable[Alert]) -> None:
     for group in grouped(alerts):
         for alert in group:
             say((alert.id, "bold red"), (f"  {alert.case}", "bold"))
             say(indent(size_of(alert), 2))
         say(f"  since run {group[0].opened}; {cause_of(group[0])}")
-        for name, command in group[0].commands().items():
+        for name, command in commands_for(group[0]).items():
             say((f"  {name + ':':11}", "dim"), command)
         say()

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from gradmark.presentation.alerts import cause_of, size_of
+from gradmark.presentation.alerts import cause_of, commands_for, size_of
 from gradmark.vocabulary.alerts import Alert
 from gradmark.vocabulary.records import Run
 
@@ -22,7 +22,7 @@ def junit_xml(run: Run, alerts: Sequence[Alert]) -> str:
         test.set("time", f"{measurement.median_s('total') or 0:.9f}")
         if alert := alerted.get(case):
             tag = "error" if alert.status.is_failure else "failure"
-            lines = [f"alert {alert.id}", cause_of(alert), *alert.commands().values()]
+            lines = [f"alert {alert.id}", cause_of(alert), *commands_for(alert).values()]
             SubElement(test, tag, message=size_of(alert)).text = "\n".join(lines)
         elif not measurement.status.is_correct:
             SubElement(test, "skipped", message=f"{measurement.status}: {measurement.reason}")

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from gradmark.presentation import units
-from gradmark.presentation.alerts import cause_of, grouped, size_of
+from gradmark.presentation.alerts import cause_of, commands_for, grouped, size_of
 from gradmark.vocabulary.alerts import Alert
 
 MAX_LINE = 400
@@ -26,11 +26,10 @@ def about_alerts(alerts: Sequence[Alert], closed: Collection[str], limit: int) -
         for alert in group[:CASES_PER_GROUP]:
             since = " (since closed)" * (alert.key in closed)
             lines.append(f"[{alert.id}] {alert.case}{since}: {size_of(alert)}"[:MAX_LINE])
-        lines += [f"and {len(group) - CASES_PER_GROUP} more like it"] * (
-            len(group) > CASES_PER_GROUP
-        )
+        if len(group) > CASES_PER_GROUP:
+            lines.append(f"and {len(group) - CASES_PER_GROUP} more like it")
         lines.append(cause_of(group[0])[:MAX_LINE])
-        lines += [*(f"{name}: {text}" for name, text in group[0].commands().items()), ""]
+        lines += [*(f"{name}: {text}" for name, text in commands_for(group[0]).items()), ""]
     return _fitted(title, "\n".join(lines).strip(), ending, limit)
 
 

@@ -29,7 +29,7 @@ def status_cell(status: Status) -> tuple[str, str]:
 
 
 def show_measurements(measurements: Sequence[Measurement]) -> None:
-    groups = by_point(measurements, lambda measurement: measurement.case)
+    groups = by_point(measurements)
     rows = [_row(each, group) for group in groups.values() for each in group]
     headings, *lines = aligned([[(text, "dim") for text in _HEADINGS], *rows], (1, 2, 3, 5, 6, 7))
     remaining = iter(lines)

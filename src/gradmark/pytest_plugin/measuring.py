@@ -9,6 +9,7 @@ import pytest
 from gradmark.execution.in_process import InProcessContender, borrowed_process, numba_threads
 from gradmark.execution.interpreters import Interpreters
 from gradmark.execution.protocol import CaseError
+from gradmark.loading.headers import in_process_header
 from gradmark.loading.project import Project
 from gradmark.loading.registry import enter_project, find_op
 from gradmark.loading.run_writer import write_run
@@ -20,7 +21,6 @@ from gradmark.vocabulary.errors import GradmarkError
 from gradmark.vocabulary.op import Op
 from gradmark.vocabulary.records import Measurement, Run, Status
 from gradmark.workflows.plan import prepare
-from gradmark.workflows.run import in_process_header
 
 
 class ProjectSession:

@@ -1,6 +1,5 @@
 """Alerts, and the baselines that they are measured from."""
 
-import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -48,29 +47,6 @@ class Alert:
         """Tells this alert from an earlier one for the same case."""
         return f"{self.id}/{self.opened}"
 
-    def commands(self) -> dict[str, str]:
-        suites = [word for suite in self.suites for word in ("--suite", suite)]
-        filters = self.case.filters() if self.case.implementation != "*" else ["--op", self.case.op]
-        commands = {"reproduce": ["run", *self.suites, *filters]}
-        if self.status is Status.WRONG or self.metrics == ("check",):
-            commands["reproduce"] = ["check", self.case.op, "-i", self.case.implementation]
-            commands["reproduce"] += ["--device", self.case.device] * (self.case.device != "cpu")
-        if self.status.is_correct:
-            commands["profile"] = ["profile", self.id]
-        if self.good and self.bad and (self.good != self.bad or self.dirty):
-            if self.status.is_correct:
-                revisions = [self.good[:12], *([] if self.dirty else [self.bad[:12]])]
-                commands["reproduce"] = ["compare", *revisions, *suites, *filters]
-            if (
-                self.good != self.bad
-                and self.status is not Status.SKIPPED
-                and "check" not in self.metrics
-            ):
-                commands["bisect"] = ["bisect", self.good[:12], self.bad[:12], *suites, *filters]
-                commands["bisect"] += ["--probes"] * (self.status is Status.WRONG)
-        commands["accept"] = ["alerts", "accept", self.id]
-        return {name: shlex.join(["gradmark", *words]) for name, words in commands.items()}
-
     def to_json(self) -> dict[str, Any]:
         own = {name: value for name, value in vars(self).items() if name != "worst"}
         return {"id": self.id, **self.worst.to_json(), **own}
@@ -80,8 +56,10 @@ class Alert:
         return cls(
             Comparison.from_json(fields),
             Status(fields["status"]),
-            *(fields[name] for name in ("is_paired", "opened", "machine")),
-            suites=tuple(fields["suites"]),  # type: ignore[misc]
+            is_paired=fields["is_paired"],
+            opened=fields["opened"],
+            machine=fields["machine"],
+            suites=tuple(fields["suites"]),
             good=fields["good"],
             bad=fields["bad"],
             dirty=fields["dirty"],

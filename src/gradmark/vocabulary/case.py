@@ -2,12 +2,12 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 Shape = tuple[int, ...]
-Item = TypeVar("Item")
+MIN_ID_START = 4
 UNKNOWN = "unknown"  # the dtype and the device of an imported case that names none
 
 
@@ -89,6 +89,10 @@ class Case:
         text = json.dumps(self.to_json(), sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()[:10]
 
+    def is_meant_by(self, word: str | None) -> bool:
+        """Whether a word that may be an op's name is the start of this case's id."""
+        return word is not None and len(word) >= MIN_ID_START and self.id.startswith(word.lower())
+
     def filters(self) -> list[str]:
         """The options that pick this case out of its suite."""
         words = ["--op", self.op, "-i", self.implementation, "--shape", shape_text(self.shape)]
@@ -96,12 +100,25 @@ class Case:
         return words + [word for param in self.params.words() for word in ("--param", param)]
 
 
-def by_point(items: Iterable[Item], case_of: Callable[[Item], Case]) -> dict[Case, list[Item]]:
-    """Group what is compared with each other, keeping the order."""
+class _AtPoint(Protocol):
+    @property
+    def point(self) -> Case: ...
+
+
+Item = TypeVar("Item", bound=_AtPoint)
+
+
+def by_point(items: Iterable[Item]) -> dict[Case, list[Item]]:
+    """Group the cases or measurements that are compared with each other, keeping the order."""
     groups: dict[Case, list[Item]] = {}
     for item in items:
-        groups.setdefault(case_of(item).point, []).append(item)
+        groups.setdefault(item.point, []).append(item)
     return groups
+
+
+def device_kind(device: str) -> str:
+    """Such as cuda, for cuda:1."""
+    return device.partition(":")[0]
 
 
 def shape_text(shape: Shape) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from gradmark.vocabulary.case import Params, Shape
+from gradmark.vocabulary.case import Case, Params, Shape, device_kind
 from gradmark.vocabulary.errors import unknown
 from gradmark.vocabulary.op import Contract
 
@@ -58,7 +58,7 @@ class ImplementationEntry:
         """Why it cannot run with this dtype and device, if it says so itself."""
         if self.missing_packages:
             return f"needs {', '.join(self.missing_packages)}, which is not installed"
-        if self.devices is not None and not {device, device.partition(":")[0]} & {*self.devices}:
+        if self.devices is not None and not {device, device_kind(device)} & {*self.devices}:
             return f"runs on {', '.join(self.devices)} only"
         if self.dtypes is not None and dtype not in self.dtypes:
             return f"takes {', '.join(self.dtypes)} only"
@@ -89,6 +89,10 @@ class BrokenFile:
 class Catalogue:
     ops: Mapping[str, OpEntry] = field(default_factory=dict)
     broken: tuple[BrokenFile, ...] = ()
+
+    def implementation_of(self, case: Case) -> ImplementationEntry | None:
+        op = self.ops.get(case.op)
+        return op.implementations.get(case.implementation) if op else None
 
     def broken_home(self, op: str) -> BrokenFile | None:
         """The file that would have defined `op`, had it loaded."""

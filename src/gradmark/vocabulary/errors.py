@@ -3,10 +3,11 @@
 import difflib
 import sysconfig
 import traceback
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 MESSAGE_LIMIT = 4000
+Warn = Callable[[str], None]  # told of what is amiss, where the work can go on without it
 
 
 class GradmarkError(Exception):

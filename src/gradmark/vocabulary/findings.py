@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from gradmark.vocabulary.case import Case
+from gradmark.vocabulary.case import Case, device_kind
 from gradmark.vocabulary.records import Status
 
 Severity = Literal["error", "warning", "note"]
@@ -58,7 +58,7 @@ class Review:
 
 def subject_of(case: Case) -> tuple[str, str, str]:
     """That of the review which speaks for this case."""
-    return case.op, case.implementation, case.device.partition(":")[0]
+    return case.op, case.implementation, device_kind(case.device)
 
 
 def worst(*statuses: Status) -> Status:

@@ -99,6 +99,10 @@ class Measurement:
     reported_s: float | None = None  # a total from another tool's timer, in place of processes
     environment: Environment | None = field(default=None, compare=False)  # None: the run's
 
+    @property
+    def point(self) -> Case:
+        return self.case.point
+
     def observations_s(self, phase: Phase) -> list[float]:
         if phase == "total" and self.reported_s is not None:
             return [self.reported_s]

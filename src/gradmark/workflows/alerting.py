@@ -20,24 +20,10 @@ from gradmark.vocabulary.comparisons import (
     Verdict,
     environment_changes,
 )
-from gradmark.vocabulary.findings import Review
-from gradmark.vocabulary.records import Measurement, RunHeader, Status
+from gradmark.vocabulary.records import RunHeader, Status
+from gradmark.workflows.evidence import Evidence
 
 WORTH_AN_UPDATE = 1.25  # an open alert's size is rewritten when it has moved by this factor
-
-
-@dataclass(frozen=True)
-class Evidence:
-    """All that is known of one case tonight."""
-
-    measurement: Measurement
-    series: Series  # on the machine that measured it, tonight included
-    paired: Sequence[Comparison] | None = None  # empty for the same code; None if not possible
-    failed_check: Review | None = None
-    failure_while_paired: Measurement | None = None
-    could_run: bool = False  # at its baseline, or last night
-    baseline_is_lost: bool = False
-    last_good: RunHeader | None = None  # the night before, if nothing was amiss or creeping then
 
 
 @dataclass

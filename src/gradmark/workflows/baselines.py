@@ -1,24 +1,20 @@
-"""Pairs tonight's cases with their baselines, and accepts a change as the new baseline."""
+"""Pairs tonight's cases with their baselines."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from pathlib import Path
 
 from gradmark.analysis.comparing import Judge, Thresholds
 from gradmark.execution.cluster import ClusterError, Undone
 from gradmark.loading.alert_log import AlertLog
 from gradmark.loading.git import GitError
-from gradmark.loading.night_notes import read_notes
-from gradmark.loading.store import stored_runs
-from gradmark.vocabulary.alerts import Alert, Baseline
 from gradmark.vocabulary.case import Case
-from gradmark.vocabulary.comparisons import Comparison, Verdict
+from gradmark.vocabulary.comparisons import Comparison
 from gradmark.vocabulary.errors import GradmarkError
 from gradmark.vocabulary.records import Measurement, Run, Status
-from gradmark.workflows.compare import ProgressBar
 from gradmark.workflows.pairing import Pairing, judge_for, pair
 from gradmark.workflows.plan import Plan
+from gradmark.workflows.progress import ProgressBar, ShareDone
 from gradmark.workflows.sharing import share_out
 from gradmark.workflows.sides import Sides, label_of
 
@@ -97,43 +93,8 @@ def _with_slack(
 
 
 def _pair_one(
-    judge: Judge, plans: Sequence[Plan], cases: Sequence[Case], report: Callable[[float], None]
+    judge: Judge, plans: Sequence[Plan], cases: Sequence[Case], report: ShareDone
 ) -> Pairing:
     (base, head), (case,) = plans, cases
     report(0)
     return pair(base, head, case, judge)
-
-
-def find_alert(log: AlertLog, given: str) -> Alert:
-    matches = [alert for key, alert in log.open.items() if given and key.startswith(given.lower())]
-    if len(matches) == 1:
-        return matches[0]
-    known = ", ".join([alert.id for alert in matches or log.open.values()][:10]) or "none"
-    problem = "is the start of several ids" if matches else "is no open alert; those open are"
-    raise GradmarkError(f"{given!r} {problem}: {known}")
-
-
-def accept(
-    alert: Alert, note: str, log: AlertLog, store: Path, warn: Callable[[str], None]
-) -> None:
-    """The level of the case's latest night becomes its baseline."""
-    log.accept(alert, note)
-    if not alert.status.is_correct:
-        return
-    commit, dirty, run_id, rows = alert.bad, alert.dirty, alert.opened, [alert.worst]
-    for run in reversed(stored_runs(store, warn)):
-        notes = read_notes(run.folder, warn)
-        if any(each.key == alert.key for each in notes.alerts):
-            commit, dirty, run_id = run.header.commit, bool(run.header.dirty), run.header.run_id
-            rows += [row for row in notes.comparisons if row.case == alert.case]
-            break
-    baseline, old = Baseline(commit, run_id, run_id), log.baselines.get(alert.id)
-    if dirty and alert.is_paired and old:
-        # No commit holds the new level yet, so the old one stays, with room for the change.
-        slack = dict(old.slack) | {
-            row.metric: row.interval.ratio
-            for row in rows
-            if row.interval and row.interval.ratio > 1 and row.verdict is not Verdict.UNCHANGED
-        }
-        baseline = replace(baseline, commit=old.commit, slack=tuple(slack.items()))
-    log.set_baseline(baseline, [alert.id])

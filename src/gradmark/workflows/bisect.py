@@ -1,94 +1,123 @@
 """Finds the first bad commit for a case, by pairing each candidate with the good one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from gradmark.analysis.comparing import Judge
 from gradmark.loading.git import GitError, git
-from gradmark.loading.revisions import RevisionBuildError
+from gradmark.loading.revisions import Repository, RevisionBuildError
+from gradmark.loading.selection import Selection
+from gradmark.loading.suites import Suite
+from gradmark.vocabulary.case import Case
 from gradmark.vocabulary.comparisons import STATUS, Comparison, Verdict
 from gradmark.vocabulary.errors import GradmarkError
 from gradmark.vocabulary.records import Status
-from gradmark.workflows.pairing import judge_for, pair
+from gradmark.workflows.check import review_plan
+from gradmark.workflows.compare import both_sides, compare_sides
+from gradmark.workflows.pairing import Pairing, judge_for, pair
 from gradmark.workflows.plan import Plan
-from gradmark.workflows.sides import Sides, label_of
+from gradmark.workflows.progress import ProgressBar
+from gradmark.workflows.sides import Sides, cases_on_either, label_of
 
 Mark = Literal["good", "bad", "skipped"]
+_NEVER = 1e6  # a threshold that no change reaches
 
 
 @dataclass(frozen=True)
-class Symptom:
-    """What the bad commit does."""
+class Bisection:
+    sides: Sides
+    good: str
+    bad: str
+    base: Plan  # at the good commit
+    symptom: Comparison  # of the bad commit with the good one
+    bad_status: Status
+    prepare: Callable[[Plan, Sequence[Case]], Plan]  # all that it takes to see the symptom
 
-    comparison: Comparison
-    status: Status
-    prepare: Callable[[Plan], Plan]  # whatever else it takes to see it
+    def narrow_down(self, report: Callable[[str, Mark, str], None]) -> list[str]:
+        """The commits that may be the first bad one: one, unless some cannot be judged."""
+        top, goods, bad, skipped = self.sides.repository.top, [self.good], self.bad, set()
+        while True:
+            # In the order of how evenly each would split the rest.
+            listed = git(top, "rev-list", "--bisect-all", bad, "--not", *goods)
+            others = [x for x in (line.split()[0] for line in listed.splitlines()) if x != bad]
+            commit = next((each for each in others if each not in skipped), None)
+            if commit is None:
+                return [bad, *others]
+            mark, why = self._try(commit)
+            report(commit, mark, why)
+            if mark == "good":
+                goods.append(commit)
+            elif mark == "bad":
+                bad = commit
+            else:
+                skipped.add(commit)
+
+    @property
+    def _halfway(self) -> float:
+        return self.symptom.interval.ratio**0.5 - 1 if self.symptom.interval else _NEVER
+
+    def _try(self, commit: str) -> tuple[Mark, str]:
+        case, wanted = self.symptom.case, self.symptom.metric
+        judge = replace(  # only the metric in question should cost samples
+            judge_for(self.base, 1),
+            thresholds=lambda _, metric: self._halfway if metric == wanted else _NEVER,
+        )
+        try:
+            with self.sides.open(commit, self.base.interpreters) as plan:
+                return self._mark(pair(self.base, self.prepare(plan, [case]), case, judge))
+        except RevisionBuildError as error:
+            return "skipped", str(error).partition("\n")[0]
+
+    def _mark(self, pairing: Pairing) -> tuple[Mark, str]:
+        symptom, status = self.symptom, pairing.new.status
+        if symptom.metric == STATUS and (status.is_correct or status is self.bad_status):
+            return "good" if status.is_correct else "bad", status
+        row = next((each for each in pairing.comparisons if each.metric == symptom.metric), None)
+        if row is None or row.interval is None or symptom.interval is None:
+            return "skipped", f"{status}: {pairing.new.reason}".partition("\n")[0]
+        ratio = f"{row.interval.ratio:.3g}×"
+        could_be_either = row.interval.low <= 1 and row.interval.high >= symptom.interval.low
+        if row.verdict is Verdict.INCONCLUSIVE and could_be_either:
+            return "skipped", f"{ratio}, too noisy to tell"
+        return "bad" if row.interval.ratio > 1 + self._halfway else "good", ratio
 
 
-def require_ancestor(sides: Sides, good: str, bad: str) -> None:
+@contextmanager
+def start_bisection(
+    sides: Sides,
+    good: str,
+    bad: str,
+    suites: list[Suite],
+    selection: Selection,
+    with_probes: bool,
+    bar: ProgressBar,
+) -> Iterator[Bisection]:
+    """Compares the two ends, and follows what regressed most."""
+    good, bad = sides.repository.resolve(good), sides.repository.resolve(bad)
+    _require_ancestor(sides.repository, good, bad)
+
+    def prepare(plan: Plan, cases: Sequence[Case]) -> Plan:
+        plan = plan.with_cases(cases)
+        return replace(plan, reviews=review_plan(plan, bar)) if with_probes else plan
+
+    with both_sides(sides, good, bad) as plans:
+        cases = cases_on_either(plans, suites, selection)
+        base, head = (prepare(plan, cases) for plan in plans)
+        contrast = compare_sides(base, head, cases, (good, bad), bar)
+        regressed = [row for row in contrast.comparisons if row.verdict is Verdict.REGRESSED]
+        if not regressed:
+            raise GradmarkError(f"nothing regressed from {label_of(good)} to {label_of(bad)}")
+        worst = min(regressed, key=lambda row: (row.third_party, row.metric != STATUS, row.urgency))
+        status = next(each.status for each in contrast.measurements if each.case == worst.case)
+        yield Bisection(sides, good, bad, base, worst, status, prepare)
+
+
+def _require_ancestor(repository: Repository, good: str, bad: str) -> None:
     try:
-        git(sides.repository.top, "merge-base", "--is-ancestor", good, bad)
+        git(repository.top, "merge-base", "--is-ancestor", good, bad)
     except GitError:
-        hint = ", or this shallow clone cannot tell" if sides.repository.is_shallow else ""
+        hint = ", or this shallow clone cannot tell" if repository.is_shallow else ""
         raise GradmarkError(
             f"{label_of(good)} is not an ancestor of {label_of(bad)}{hint}"
         ) from None
-
-
-def bisect(
-    sides: Sides,
-    base: Plan,
-    good: str,
-    bad: str,
-    symptom: Symptom,
-    report: Callable[[str, Mark, str], None],
-) -> list[str]:
-    """The commits that may be the first bad one: one, unless some next to it cannot be judged."""
-    goods, skipped = [good], set()
-    while True:
-        # In the order of how evenly each would split the rest.
-        listed = git(sides.repository.top, "rev-list", "--bisect-all", bad, "--not", *goods)
-        suspects = [line.split()[0] for line in listed.splitlines()]
-        commit = next((each for each in suspects if each != bad and each not in skipped), None)
-        if commit is None:
-            return [bad, *(each for each in suspects if each != bad)]
-        mark, why = _try(sides, base, commit, symptom)
-        report(commit, mark, why)
-        if mark == "good":
-            goods.append(commit)
-        elif mark == "bad":
-            bad = commit
-        else:
-            skipped.add(commit)
-
-
-def _try(sides: Sides, base: Plan, commit: str, symptom: Symptom) -> tuple[Mark, str]:
-    target = symptom.comparison
-    halfway = target.interval.ratio**0.5 - 1 if target.interval else 1e6
-    # Only the metric in question should cost samples.
-    judge: Judge = replace(
-        judge_for(base, 1), thresholds=lambda _, metric: halfway if metric == target.metric else 1e6
-    )
-    try:
-        with sides.open(commit, base.interpreters) as plan:
-            pairing = pair(
-                base, symptom.prepare(plan.with_cases([target.case])), target.case, judge
-            )
-    except RevisionBuildError as error:
-        return "skipped", str(error).partition("\n")[0]
-    status = pairing.new.status
-    if target.metric == STATUS and (status.is_correct or status is symptom.status):
-        return "good" if status.is_correct else "bad", status
-    row = next((each for each in pairing.comparisons if each.metric == target.metric), None)
-    if row is None or row.interval is None or target.interval is None:
-        return "skipped", f"{status}: {pairing.new.reason}".partition("\n")[0]
-    ratio = f"{row.interval.ratio:.3g}×"
-    if row.verdict is Verdict.INCONCLUSIVE:
-        could_be_good, could_be_bad = (
-            row.interval.low <= 1,
-            row.interval.high >= target.interval.low,
-        )
-        if could_be_good and could_be_bad:
-            return "skipped", f"{ratio}, too noisy to tell"
-    return "bad" if row.interval.ratio > 1 + halfway else "good", ratio

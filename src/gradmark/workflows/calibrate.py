@@ -10,8 +10,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from gradmark.execution import neighbour
 from gradmark.execution.interpreters import Interpreters
-from gradmark.loading.machine import usable_cpus
 from gradmark.loading.project import PACKAGE, Project
 from gradmark.loading.settings import Settings
 from gradmark.vocabulary.case import Case
@@ -19,7 +19,7 @@ from gradmark.vocabulary.comparisons import TIMES, CalibrationTrial
 from gradmark.vocabulary.errors import GradmarkError
 from gradmark.workflows.pairing import judge_for, pair
 from gradmark.workflows.plan import Plan, prepare
-from gradmark.workflows.sharing import Progress
+from gradmark.workflows.progress import Progress
 
 CASES = (
     Case("overhead", "chain", (4, 4)),
@@ -27,17 +27,6 @@ CASES = (
     Case("matmul", "chain", (96, 96)),
     Case("softmax", "chain", (256, 256)),
 )
-_NEIGHBOUR = """
-import os, random, sys, time
-if hasattr(os, "sched_setaffinity"):
-    os.sched_setaffinity(0, [int(sys.argv[1])])
-parent = os.getppid()
-while os.getppid() == parent:
-    end = time.monotonic() + random.uniform(0.01, 0.3)
-    while time.monotonic() < end:
-        pass
-    time.sleep(random.uniform(0.01, 0.3))
-"""
 
 
 def calibrate(
@@ -66,7 +55,7 @@ def calibrate(
 @contextmanager
 def bursty_neighbour() -> Iterator[None]:
     """A process that works and rests at random, on the core that workers are pinned to."""
-    with subprocess.Popen([sys.executable, "-c", _NEIGHBOUR, str(usable_cpus()[-1])]) as process:
+    with subprocess.Popen([sys.executable, "-P", "-m", neighbour.__name__]) as process:
         try:
             yield
         finally:

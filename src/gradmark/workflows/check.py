@@ -3,7 +3,7 @@
 import math
 import queue
 import shlex
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
@@ -11,13 +11,13 @@ from gradmark.execution.cluster import Undone
 from gradmark.execution.examiner import examine, probe_names
 from gradmark.execution.protocol import MAX_GPU_WORKERS
 from gradmark.loading.machine import usable_cpus
-from gradmark.vocabulary.case import Case, Params, Shape
+from gradmark.vocabulary.case import Case, Params, Shape, device_kind
 from gradmark.vocabulary.catalogue import Catalogue, ImplementationEntry, OpEntry
 from gradmark.vocabulary.dtypes import DTYPES
 from gradmark.vocabulary.findings import Finding, Review, subject_of, worst
 from gradmark.vocabulary.records import Status
-from gradmark.workflows.compare import ProgressBar
 from gradmark.workflows.plan import Plan
+from gradmark.workflows.progress import ProgressBar, ShareDone
 from gradmark.workflows.sharing import share_out
 
 MAX_VARIANTS = 8
@@ -83,11 +83,10 @@ class Checker:
 
     def _review(self, target: Target, slot: int) -> Review:
         op, entry = target.op, target.implementation
-        kind = target.device.partition(":")[0]
+        kind = device_kind(target.device)
         dtype = (entry.dtypes or DTYPES)[0]
-        if obstacle := self.plan.device_obstacles[target.device] or entry.obstacle(
-            dtype, target.device
-        ):
+        absence = self.plan.device_obstacles[target.device]
+        if obstacle := absence or entry.obstacle(dtype, target.device):
             skipped = Finding("agreement", Status.SKIPPED, obstacle)
             return Review(op.name, entry.name, Status.SKIPPED, (skipped,), entry.third_party, kind)
         findings: list[Finding] = []
@@ -126,9 +125,8 @@ def review_plan(plan: Plan, bar: ProgressBar) -> tuple[Review, ...]:
     groups: dict[object, list[Case]] = {}
     for case in plan.cases:
         # One group keeps this machine's interpreters busy. A cluster needs many.
-        groups.setdefault((case.op, case.device == "cpu") if plan.cluster else None, []).append(
-            case
-        )
+        key = (case.op, case.device == "cpu") if plan.cluster else None
+        groups.setdefault(key, []).append(case)
     reviews: list[Review] = []
     with bar(len(plan.cases)) as progress:
         for group, found in share_out(_review_group, [plan], list(groups.values()), progress):
@@ -145,9 +143,7 @@ def _unreviewed(plan: Plan, cases: Sequence[Case], undone: Undone) -> list[Revie
     ]
 
 
-def _review_group(
-    plans: Sequence[Plan], cases: Sequence[Case], report: Callable[[float], None]
-) -> list[Review]:
+def _review_group(plans: Sequence[Plan], cases: Sequence[Case], report: ShareDone) -> list[Review]:
     (plan,) = plans
     _, probes = probe_names(plan.interpreters)
     targets = targets_of(plan.catalogue, [case for case in cases if not plan.foregone(case)])

@@ -1,7 +1,7 @@
 """Two revisions side by side, and two stored runs."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 
 from gradmark.analysis.comparing import diff_runs
 from gradmark.execution.interpreters import Interpreters
@@ -11,10 +11,8 @@ from gradmark.vocabulary.comparisons import Contrast, environment_changes
 from gradmark.vocabulary.records import Run
 from gradmark.workflows.pairing import judge_for, pair
 from gradmark.workflows.plan import Plan
-from gradmark.workflows.sharing import Progress
+from gradmark.workflows.progress import ProgressBar
 from gradmark.workflows.sides import Sides, find_python
-
-ProgressBar = Callable[[int], AbstractContextManager[Progress]]
 
 
 @contextmanager

@@ -2,19 +2,20 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
 from pydantic import ValidationError
 
-from gradmark.loading.importers import IMPORTERS
+from gradmark.loading.importers import IMPORTERS, TOOLS
 from gradmark.loading.importers.documents import ForeignRun, facts, read_json
 from gradmark.loading.rows import to_summary
 from gradmark.loading.run_writer import write_run
 from gradmark.loading.sources import is_an_environment
 from gradmark.loading.store import StoredRun, readable, stored_runs
+from gradmark.vocabulary.errors import Warn
 from gradmark.vocabulary.records import Measurement, Run, RunHeader
 
 
@@ -27,7 +28,7 @@ class Outcome:
 
 
 class Importing:
-    def __init__(self, store: Path, machine: str | None, warn: Callable[[str], None]) -> None:
+    def __init__(self, store: Path, machine: str | None, warn: Warn) -> None:
         self._store, self._machine, self._warn = store, machine, warn
         self._stored: dict[object, list[StoredRun]] = {}
         for run in stored_runs(store, warn) if store.is_dir() else []:
@@ -43,7 +44,7 @@ class Importing:
                     yield Outcome(str(file), "bad", reason=str(error))
                     continue
                 if runs is None:
-                    reason = "neither pytest-benchmark's JSON nor asv's results"
+                    reason = f"not a result file of {TOOLS}"
                     yield Outcome(str(file), "bad" if file == path else "unrecognised", 0, reason)
                 yield from (self._keep(run, file) for run in runs or ())
 
@@ -74,7 +75,7 @@ def read_foreign(path: Path) -> Sequence[ForeignRun] | None:
     """None if no importer knows it. What is wrong with it is a `ValueError`."""
     document = read_json(path)
     try:
-        found = (read(document, path) for read in IMPORTERS if isinstance(document, dict))
+        found = (each.read(document, path) for each in IMPORTERS if isinstance(document, dict))
         return next((runs for runs in found if runs is not None), None)
     except ValidationError as error:
         problem = error.errors()[0]

@@ -11,7 +11,7 @@ from gradmark.loading.alert_log import AlertLog
 from gradmark.loading.extras import import_extra
 from gradmark.loading.secrets import NOTIFY
 from gradmark.presentation.messages import Message, about_alerts, about_failure
-from gradmark.vocabulary.errors import GradmarkError
+from gradmark.vocabulary.errors import GradmarkError, Warn
 
 MAX_BODY = 20_000  # bytes; some services declare a limit in characters and enforce one in bytes
 
@@ -36,7 +36,7 @@ class _Destination:
             return False
 
 
-def notify(urls: Sequence[str], log: AlertLog, warn: Callable[[str], None]) -> None:
+def notify(urls: Sequence[str], log: AlertLog, warn: Warn) -> None:
     for destination in _destinations(urls, warn):
         if news := log.news_for(destination.digest):
             closed = {each.key for each in news} - {each.key for each in log.open.values()}
@@ -46,13 +46,13 @@ def notify(urls: Sequence[str], log: AlertLog, warn: Callable[[str], None]) -> N
                 warn(f"could not notify {destination.label}; the next nightly will try again")
 
 
-def notify_of_failure(urls: Sequence[str], reason: str, warn: Callable[[str], None]) -> None:
+def notify_of_failure(urls: Sequence[str], reason: str, warn: Warn) -> None:
     for destination in _destinations(urls, warn):
         if not destination.send(partial(about_failure, reason)):
             warn(f"could not notify {destination.label}")
 
 
-def _destinations(urls: Sequence[str], warn: Callable[[str], None]) -> Iterator[_Destination]:
+def _destinations(urls: Sequence[str], warn: Warn) -> Iterator[_Destination]:
     for number, url in enumerate(urls, 1):
         try:
             apprise = import_extra("apprise", "notify")

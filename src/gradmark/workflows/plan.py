@@ -1,9 +1,9 @@
 """From suites and filters to the cases that will run, and why the others will not."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, partial
 from pathlib import Path
 
 from gradmark.analysis.comparing import absent
@@ -30,6 +30,7 @@ class Plan:
     settings: Settings
     interpreters: Interpreters
     catalogue: Catalogue
+    code: Callable[[], str]  # a digest of the sources, worked out once if it is asked for
     suites: tuple[str, ...] = ()
     cases: tuple[Case, ...] = ()
     environment: Environment = field(default_factory=dict)
@@ -46,7 +47,10 @@ class Plan:
         return replace(self.with_devices(case.device for case in cases), cases=tuple(cases))
 
     def with_devices(self, devices: Iterable[str]) -> "Plan":
-        facts, obstacles = survey(self.interpreters, devices)
+        wanted = {*self.device_obstacles, *devices}
+        if self.environment and wanted == self.device_obstacles.keys():
+            return self
+        facts, obstacles = survey(self.interpreters, wanted)
         facts = recorded_environment(facts, self.project, self.settings)
         return replace(self, environment=facts, device_obstacles=obstacles)
 
@@ -59,9 +63,8 @@ class Plan:
         broken = self.catalogue.broken_home(case.op)
         if broken := broken or self.catalogue.broken_extension(case.op, case.implementation):
             return self.unmeasured(case, Status.ERROR, str(broken))
-        op = self.catalogue.ops.get(case.op)
-        entry = op.implementations.get(case.implementation) if op else None
-        known = op.known_params if op else None
+        entry = self.catalogue.implementation_of(case)
+        known = self.catalogue.ops[case.op].known_params if entry else None
         if entry is None or (known is not None and not known >= {*case.params.values}):
             return absent(case)  # the case comes from another revision
         reason = self.device_obstacles[case.device] or entry.obstacle(case.dtype, case.device)
@@ -78,8 +81,7 @@ class Plan:
         return Measurement(case, status, self.project.scrubbed(reason), self.is_third_party(case))
 
     def is_third_party(self, case: Case) -> bool:
-        op = self.catalogue.ops.get(case.op)
-        entry = op.implementations.get(case.implementation) if op else None
+        entry = self.catalogue.implementation_of(case)
         return bool(entry and entry.third_party)
 
     def reviewed(self, measurement: Measurement) -> Measurement:
@@ -111,15 +113,11 @@ class Plan:
             numba_cache=self._numba_cache if any(file.is_own for file in files) else None,
         )
 
-    @cached_property
-    def code(self) -> str:
-        return code_digest(self.project, self.settings.store)
-
     @property
     def _numba_cache(self) -> Path | None:
         """Numba notices no change outside a kernel's own file. A revision's copy starts empty."""
         folder = self.project.root / "__pycache__"
-        return None if self.project.copy_of else folder / f"numba-{self.code}"
+        return None if self.project.copy_of else folder / f"numba-{self.code()}"
 
     def contender(self, case: Case) -> Contender:
         assignment = self.assignment(case)
@@ -133,7 +131,8 @@ def prepare(
 ) -> Plan:
     """A plan that knows the project's ops and those in `files`, and has no cases yet."""
     catalogue = discover(interpreters, project, settings.timeout, files)
-    return Plan(project, settings, interpreters, catalogue)
+    code = cache(partial(code_digest, project, settings.store))
+    return Plan(project, settings, interpreters, catalogue, code)
 
 
 def recorded_environment(facts: Environment, project: Project, settings: Settings) -> Environment:

@@ -2,7 +2,7 @@
 
 import shlex
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,10 +20,9 @@ from gradmark.presentation.report.markdown import to_markdown
 from gradmark.presentation.report.page import to_html
 from gradmark.vocabulary.alerts import NightNotes
 from gradmark.vocabulary.comparisons import Contrast, environment_changes
+from gradmark.vocabulary.errors import Warn
 from gradmark.vocabulary.records import RunHeader
 from gradmark.vocabulary.report import Report, Track
-
-Warn = Callable[[str], None]
 
 
 def report_on_store(settings: Settings, root: Path, run_name: str, warn: Warn) -> Report:

@@ -1,37 +1,17 @@
 """Does a task for each group of cases: here, or on the machines of a cluster."""
 
-import os
 import secrets
-import sys
-import tempfile
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
-from typing import Any, TypeVar
-
-from filelock import FileLock
 
 from gradmark.execution.cluster import Cluster, Job, Undone
-from gradmark.execution.interpreters import Interpreters
-from gradmark.loading.revisions import RevisionBuildError, build
 from gradmark.loading.settings import Settings
-from gradmark.loading.sources import Parcel
-from gradmark.vocabulary.case import Case
-from gradmark.vocabulary.findings import Review
-from gradmark.vocabulary.records import Status
-from gradmark.workflows.plan import Plan, prepare
+from gradmark.vocabulary.case import Case, device_kind
+from gradmark.workflows.errands import Errand, Result, Task, dismiss
+from gradmark.workflows.plan import Plan
+from gradmark.workflows.progress import Progress
 
-Result = TypeVar("Result")
-# Told what is being worked on, and how many cases are done.
-Progress = Callable[[object, float], None]
-# From the plans, a group, and something to tell what share of the group is done.
-Task = Callable[[Sequence[Plan], Sequence[Case], Callable[[float], None]], Result]
-
-IDLE_SECONDS = 300  # after which a worker gives up on a main process that has gone quiet
-_SET_BY_DASK = ("PYTHONHASHSEED", "MALLOC_TRIM_THRESHOLD_")  # both would change what is measured
 _SESSION = secrets.token_hex(8)
 
 
@@ -42,7 +22,7 @@ def connected(address: str | None, settings: Settings) -> Iterator[Cluster | Non
         return
     with Cluster(address, settings.timeout) as cluster:
         yield cluster
-        cluster.tell_all(partial(_dismiss, _SESSION))
+        cluster.tell_all(partial(dismiss, _SESSION))
 
 
 def share_out(
@@ -64,89 +44,10 @@ def share_out(
     # The project's label is for its own machine. Under it, the cluster's would share one history.
     settings = plans[0].settings.model_copy(update={"machine": None})
     jobs = [
-        Job(_Errand(_SESSION, task, sides, settings, group), group[0].device.startswith("cuda"))
+        Job(Errand(_SESSION, task, sides, settings, group), device_kind(group[0].device) == "cuda")
         for group in groups
     ]
     for index, result in cluster.run(jobs):
         done += len(groups[index])
         progress(groups[index][0].point, done)
         yield groups[index], result
-
-
-@dataclass(frozen=True)
-class _Errand:
-    """A task on its way to a Dask worker, which calls it."""
-
-    session: str
-    task: Task[Any]
-    sides: tuple[tuple[Parcel, tuple[Review, ...]], ...]
-    settings: Settings
-    cases: Sequence[Case]
-
-    def __call__(self) -> Any:
-        # Other workers and other runs on this machine wait here.
-        machine = FileLock(Path(tempfile.gettempdir(), f"gradmark-{os.getuid()}.lock"))
-        with machine, _site_for(self.session, self.settings) as site:
-            plans = []
-            for parcel, reviews in self.sides:
-                plan = site.plan_for(parcel)
-                if isinstance(plan, Undone):
-                    return plan
-                plans.append(replace(plan.with_cases(self.cases), reviews=reviews))
-            return self.task(plans, self.cases, lambda share: None)
-
-
-class _Site:
-    """What a Dask worker keeps between the errands of one run: fork servers and built copies."""
-
-    def __init__(self, settings: Settings) -> None:
-        self._settings, self._stack = settings, ExitStack()
-        self._plans: dict[Parcel, Plan | Undone] = {}
-        self.timer: threading.Timer | None = None
-        environment = {name: x for name, x in os.environ.items() if name not in _SET_BY_DASK}
-        interpreters = Interpreters(settings.interpreters, environment=environment)
-        self._interpreters = self._stack.enter_context(interpreters)
-
-    def plan_for(self, parcel: Parcel) -> Plan | Undone:
-        if parcel not in self._plans:
-            folder = tempfile.TemporaryDirectory(prefix="gradmark-", ignore_cleanup_errors=True)
-            project = parcel.unpack(Path(self._stack.enter_context(folder)))
-            try:
-                if self._settings.build:
-                    build(project, self._settings.build, sys.executable, "the project on a worker")
-                self._plans[parcel] = prepare(project, self._settings, self._interpreters)
-            except RevisionBuildError as error:
-                self._plans[parcel] = Undone(Status.ERROR, str(error))
-        return self._plans[parcel]
-
-    def close(self) -> None:
-        self._stack.close()
-
-
-_idle_sites: dict[str, _Site] = {}  # by session
-
-
-@contextmanager
-def _site_for(session: str, settings: Settings) -> Iterator[_Site]:
-    site = _take_site(session) or _Site(settings)
-    try:
-        yield site
-    except BaseException:
-        site.close()
-        raise
-    site.timer = threading.Timer(IDLE_SECONDS, _dismiss, [session])
-    site.timer.daemon = True
-    _idle_sites[session] = site
-    site.timer.start()
-
-
-def _take_site(session: str) -> _Site | None:
-    site = _idle_sites.pop(session, None)
-    if site and site.timer:
-        site.timer.cancel()
-    return site
-
-
-def _dismiss(session: str) -> None:
-    if site := _take_site(session):
-        site.close()

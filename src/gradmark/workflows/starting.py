@@ -1,20 +1,20 @@
 """Opens what `gradmark run` writes: a new run, a shard of one, or one that was cut short."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from gradmark.loading.git import commit_and_dirty
+from gradmark.loading.headers import new_header
 from gradmark.loading.run_writer import RunWriter, planned_cases
 from gradmark.loading.selection import Selection
 from gradmark.loading.shards import take_shard
 from gradmark.loading.store import StoredRun, stored_runs
 from gradmark.loading.suites import Suite
 from gradmark.vocabulary.comparisons import environment_changes
-from gradmark.vocabulary.errors import GradmarkError
+from gradmark.vocabulary.errors import GradmarkError, Warn
 from gradmark.vocabulary.records import RunHeader, Shard
 from gradmark.workflows.plan import Plan
-from gradmark.workflows.run import new_header
 
 
 @dataclass(frozen=True)
@@ -44,9 +44,7 @@ def start(plan: Plan, order: Order) -> tuple[Plan, RunWriter]:
     return plan, RunWriter.create(plan.settings.store, header, plan.cases)
 
 
-def resume(
-    plan: Plan, order: Order, warn: Callable[[str], None]
-) -> tuple[Plan, RunWriter | StoredRun]:
+def resume(plan: Plan, order: Order, warn: Warn) -> tuple[Plan, RunWriter | StoredRun]:
     """A kill may also come before a run's first write, or after its last. Neither is an error."""
     if last := _meant(plan, order, warn):
         same = replace(plan.with_cases(planned_cases(last)), suites=last.header.suites)
@@ -65,7 +63,7 @@ def resume(
     return start(plan, order)
 
 
-def _meant(plan: Plan, order: Order, warn: Callable[[str], None]) -> StoredRun | None:
+def _meant(plan: Plan, order: Order, warn: Warn) -> StoredRun | None:
     """An unfinished run that no later one of its kind has replaced, or else the latest."""
     runs = [run for run in _resumable(plan, warn) if order.could_mean(run.header)]
     wanted = functools.cache(lambda: {*planned(plan, order)[0].cases})  # planning starts a worker
@@ -83,10 +81,10 @@ def _header_now(plan: Plan) -> RunHeader:
     header = new_header(
         plan.suites, plan.environment, *commit_and_dirty(plan.project.root, plan.settings.store)
     )
-    return replace(header, code=plan.code)
+    return replace(header, code=plan.code())
 
 
-def _resumable(plan: Plan, warn: Callable[[str], None]) -> Sequence[StoredRun]:
+def _resumable(plan: Plan, warn: Warn) -> Sequence[StoredRun]:
     """Newest first, shard by shard. Only `gradmark run` notes its code."""
     store = plan.settings.store
     runs = stored_runs(store, warn) if store.is_dir() else []

@@ -4,12 +4,12 @@ import json
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from gradmark.loading.axes import parse_device, parse_shape
 from gradmark.loading.secrets import without_logins
@@ -32,9 +32,11 @@ class ForeignRun:
     left_out: Sequence[str] = field(default=())  # benchmarks that are neither a time nor a size
 
 
-# From a file's JSON and its path to the runs in it, or None for another tool's file.
-# What is wrong with a file is a ValueError.
-Importer = Callable[[Mapping[str, Any], Path], Sequence[ForeignRun] | None]
+class Importer(Protocol):
+    TOOL: str
+
+    def read(self, document: Mapping[str, Any], path: Path) -> Sequence[ForeignRun] | None:
+        """The runs in a file's JSON, or None for another tool's. A fault is a `ValueError`."""
 
 
 def read_json(path: Path) -> Any:

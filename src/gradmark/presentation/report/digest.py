@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from gradmark.analysis.ranking import across_devices
 from gradmark.presentation import units
-from gradmark.presentation.alerts import cause_of, grouped, size_of
+from gradmark.presentation.alerts import cause_of, commands_for, grouped, size_of
 from gradmark.presentation.run_table import host_time
 from gradmark.vocabulary.case import Case
 from gradmark.vocabulary.comparisons import STATUS, Verdict, by_case
@@ -42,7 +42,7 @@ def concerns(report: Report) -> list[Concern]:
     for alert in (alert for group in grouped(report.alerts) for alert in group):
         label = _label(alert.worst.metric, alert.status)
         text = size_of(alert).removeprefix(f"{alert.status}: ")
-        commands = tuple(alert.commands().items())
+        commands = tuple(commands_for(alert).items())
         found[alert.case] = Concern(label, alert.case, text, cause_of(alert), alert.id, commands)
     for each in report.measurements:
         is_bad = each.status is Status.WRONG or each.status.is_failure

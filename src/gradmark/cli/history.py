@@ -1,0 +1,65 @@
+"""`gradmark history`."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+from gradmark.cli import options
+from gradmark.cli.context import open_project
+from gradmark.cli.output import print_json
+from gradmark.vocabulary.errors import GradmarkError, unknown
+
+NIGHTS_LISTED = 20
+
+
+def history(
+    name: Annotated[str | None, Argument(metavar="OP or ALERT", help="Default: all.")] = None,
+    op: options.Ops = None,
+    implementation: options.Implementations = None,
+    shape: options.Shapes = None,
+    dtype: options.Dtypes = None,
+    device: options.Devices = None,
+    threads: options.Threads = None,
+    param: options.Params = None,
+    metric: Annotated[str, Option(metavar="NAME", help="Such as peak_bytes.")] = "total_s",
+    results: options.Results = None,
+    json: options.Json = False,
+) -> None:
+    """Show each case's series, machine by machine, with its steps.
+
+    Example: gradmark history soft_rank -i cpp
+    """
+    from gradmark.analysis.steps import detect_steps
+    from gradmark.loading.selection import Selection
+    from gradmark.loading.series import read_series
+    from gradmark.loading.store import stored_runs
+    from gradmark.presentation import console, history_table
+    from gradmark.vocabulary.comparisons import METRICS
+
+    if metric not in METRICS:
+        raise GradmarkError(unknown("metric", metric, METRICS))
+    _, settings = open_project(results=results)
+    every = read_series(stored_runs(settings.store, console.warn), console.warn)
+    cases = [series.case for series in every]
+    by_id = [case for case in cases if case.is_meant_by(name)]
+    ops = [*(op or []), *([name] if name and not by_id else [])]
+    selection = Selection(ops, implementation, shape, dtype, device, threads, param)
+    kept = set(selection.apply(by_id or cases))
+    found = [(x, detect_steps(x.values[metric])) for x in every if x.case in kept]
+    if json:
+        print_json(
+            {
+                **series.case.to_json(),
+                "machine": series.machine,
+                "metric": metric,
+                "runs": [run.run_id for run in series.runs],
+                "values": series.values[metric].tolist(),
+                "steps": steps,
+            }
+            for series, steps in found
+        )
+        return
+    for series, steps in found:
+        history_table.show_series(series, metric, steps, NIGHTS_LISTED if len(kept) <= 3 else 0)
+    if not found:
+        console.say(f"There are no runs in {settings.store}")
