@@ -57,3 +57,11 @@ def test_history_keeps_machines_apart_and_marks_steps(project):
     series = project.gradmark("history", "act", "--json").by("machine")
     assert (series["box"]["steps"], series["other"]["steps"]) == ([14], [])
     assert "4.00 ms  new level; torch: 2.0 → 2.1" in project.gradmark("history", CASE.id).out
+
+
+def test_runs_that_share_no_case_do_not_pass(project):
+    write_run(project.root / "results", [measurement(case=GONE)], 0)
+    write_run(project.root / "results", [measurement()], 1)
+    outcome = project.gradmark("diff", "latest~1", "latest", "--report", "comment.md")
+    assert outcome.code == 5 and "nothing was compared" in outcome.err
+    assert "❌ Nothing was compared" in (project.root / "comment.md").read_text()

@@ -3,6 +3,7 @@
 import pytest
 
 from gradmark.loading.project import Project
+from gradmark.loading.revisions import Repository
 from gradmark.loading.sources import code_digest, pack
 
 CODE = ["helper.py", "ops/act.py", "csrc/norm/kernel.cpp"]
@@ -35,3 +36,15 @@ def test_a_parcel_holds_the_code_and_what_lies_beside_it(tree, tmp_path):
     found = {str(path.relative_to(copy)) for path in copy.rglob("*") if path.is_file()}
     wanted = {*CODE, "pyproject.toml", "ops/table.txt", "ops/linked/norm/kernel.cpp"}
     assert {name for name in found if "loop" not in name} == wanted
+
+
+def test_the_working_trees_copy_keeps_hidden_files_and_no_environment(project):
+    for name in (".flags", "ops/act.py", "gone.py", "results/run/a.py"):
+        project.write(name, "1")
+    project.commit()
+    (project.root / "gone.py").unlink()
+    for name in ("new.py", "venv/pyvenv.cfg", "venv/lib/a.py", "env/conda-meta/a", "env/lib/a.py"):
+        project.write(name, "1")
+    with Repository.of(Project(project.root)).checkout(None, project.root / "results") as copy:
+        found = {str(x.relative_to(copy.root)) for x in copy.root.rglob("*") if x.is_file()}
+    assert found == {".flags", ".gitignore", "pyproject.toml", "ops/act.py", "new.py"}

@@ -6,7 +6,7 @@ from typer import Argument, Exit, Option
 
 from gradmark.cli import options
 from gradmark.cli.context import open_project
-from gradmark.cli.exit_codes import exit_code
+from gradmark.cli.exit_codes import ExitCode, exit_code
 from gradmark.cli.output import print_json
 from gradmark.vocabulary.errors import GradmarkError
 
@@ -101,7 +101,8 @@ def diff(
 
 def _conclude(contrast: "Contrast", reports: list[str] | None, json: bool) -> None:
     from gradmark.presentation.comparison_table import show_contrast
-    from gradmark.vocabulary.comparisons import Verdict
+    from gradmark.presentation.console import warn
+    from gradmark.vocabulary.comparisons import Verdict, is_vacuous
 
     if json:
         print_json(row.to_json() for row in contrast.comparisons)
@@ -112,4 +113,8 @@ def _conclude(contrast: "Contrast", reports: list[str] | None, json: bool) -> No
 
         write_reports(report_on_contrast(contrast), reports)
     own = [row.verdict for row in contrast.comparisons if not row.third_party]
-    raise Exit(exit_code(contrast.measurements, has_regressed=Verdict.REGRESSED in own))
+    code = exit_code(contrast.measurements, has_regressed=Verdict.REGRESSED in own)
+    if code is ExitCode.FINE and is_vacuous(contrast.comparisons):
+        warn("no case was measured on both sides, so nothing was compared")
+        code = ExitCode.NOTHING_MEASURED
+    raise Exit(code)

@@ -44,7 +44,6 @@ class Agreement:
     mismatches: tuple[Mismatch, ...]
     value_error: float | None = None
     grad_error: float | None = None
-    differs_at_kinks: bool = False
 
 
 class Oracle:
@@ -98,7 +97,6 @@ class Oracle:
             ),
             value_error=max(relative[: self._output_count]),
             grad_error=max(relative[self._output_count :]),
-            differs_at_kinks=not all(map(torch.equal, suspects, off)),
         )
 
     def _is_floating(self, index: int) -> bool:

@@ -91,6 +91,11 @@ def by_case(comparisons: Iterable[Comparison]) -> dict[Case, list[Comparison]]:
     return groups
 
 
+def is_vacuous(comparisons: Iterable[Comparison]) -> bool:
+    """Whether no case was measured on both sides, so that no regression could have shown."""
+    return {row.verdict for row in comparisons} == {Verdict.INCOMPARABLE}
+
+
 def environment_changes(old: Environment, new: Environment) -> EnvironmentChanges:
     names = [name for name in old | new if old.get(name) != new.get(name)]
     return {name: (old.get(name), new.get(name)) for name in names}

@@ -9,7 +9,7 @@ from gradmark.presentation import units
 from gradmark.presentation.alerts import cause_of, commands_for, grouped, size_of
 from gradmark.presentation.run_table import host_time
 from gradmark.vocabulary.case import Case
-from gradmark.vocabulary.comparisons import STATUS, Verdict, by_case
+from gradmark.vocabulary.comparisons import STATUS, Verdict, by_case, is_vacuous
 from gradmark.vocabulary.records import Measurement, Status, Winner
 from gradmark.vocabulary.report import Report
 
@@ -67,6 +67,8 @@ def headline(report: Report, found: list[Concern]) -> str:
         return f"{units.count(len(found), 'case')} {verb} attention: {parts}"
     if not any(each.status.is_correct for each in report.measurements):
         return "Nothing was measured"
+    if not report.runs and is_vacuous(report.notes.comparisons):
+        return "Nothing was compared"
     return ALL_WELL
 
 
