@@ -21,6 +21,7 @@ if not torch.cuda.is_available():
 
 def pytest_addoption(parser):
     parser.addoption("--thorough", action="store_true", help="also run the tests marked thorough")
+    parser.addoption("--pin", action="store_true", help="add new public names to surface.json")
 
 
 def pytest_collection_modifyitems(config, items):

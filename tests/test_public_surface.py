@@ -1,6 +1,7 @@
 """What programs may rely on. fixtures/surface.json may gain entries, and must never lose one."""
 
 import inspect
+import json
 import subprocess
 import sys
 
@@ -17,7 +18,7 @@ from gradmark.loading.suites import Sweep
 from gradmark.vocabulary.comparisons import METRICS, Verdict
 from gradmark.vocabulary.records import Status
 from support.catalogue import FAMILIES, OPS
-from support.surface import PINNED
+from support.surface import FIXTURES, PINNED
 
 
 def signature(thing):
@@ -58,9 +59,19 @@ def surface():
     }
 
 
+def keeps(part, pinned, now):
+    """A signature must stay as it is, and a list of words may grow."""
+    return pinned == now if part == "python" else {*pinned.split()} <= {*now.split()}
+
+
 @pytest.mark.parametrize("part", ["python", "commands", "implementations", "words"])
-def test_the_surface_is_as_pinned(part):
-    assert surface()[part] == PINNED[part]
+def test_the_surface_is_as_pinned(part, pytestconfig):
+    now, pinned = surface()[part], PINNED[part]
+    assert [name for name in pinned if not keeps(part, pinned[name], now.get(name, ""))] == []
+    if pytestconfig.getoption("pin"):
+        PINNED[part] = now
+        (FIXTURES / "surface.json").write_text(json.dumps(PINNED, indent=2) + "\n")
+    assert now == PINNED[part], "if this is meant to be public, run `scripts/test -k pinned --pin`"
 
 
 def test_every_commands_help_has_an_example():

@@ -80,6 +80,8 @@ def read_foreign(path: Path) -> Sequence[ForeignRun] | None:
     except ValidationError as error:
         problem = error.errors()[0]
         raise ValueError(f"{'.'.join(map(str, problem['loc'])):.100}: {problem['msg']}") from None
+    except KeyError as error:
+        raise ValueError(f"the field {error} is missing") from None
     except (OverflowError, RecursionError) as error:
         raise ValueError(f"a value is out of range: {error}") from None
 
