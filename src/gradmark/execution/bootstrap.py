@@ -3,12 +3,14 @@
 It loads this copy of gradmark by its path, so that nothing else of this installation leaks in.
 """
 
+import gc
 import importlib
 import importlib.util
 import sys
 from pathlib import Path
 
 if __name__ == "__main__":
+    gc.disable()  # a fifth of torch's import goes to collections; the server turns them on again
     spec = importlib.util.spec_from_file_location(
         "gradmark", Path(__file__).parents[1] / "__init__.py"
     )

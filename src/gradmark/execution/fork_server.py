@@ -52,6 +52,7 @@ def _warm_up() -> None:
 def _preload(modules: list[str]) -> None:
     # Where NVML cannot count the cards, as under MIG, an import that asks would start the driver.
     is_risky = torch.version.cuda is not None and torch.cuda._device_count_nvml() < 0
+    gc.disable()
     for module in modules:
         if is_risky and module.startswith("torch._inductor"):
             continue
@@ -60,6 +61,7 @@ def _preload(modules: list[str]) -> None:
             if module == "numba.core.registry":
                 imported.cpu_target.target_context.refresh()
     gc.freeze()  # or each worker's collections would copy every page that holds an object
+    gc.enable()
 
 
 def _fork(connection: Connection) -> int:

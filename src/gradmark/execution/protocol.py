@@ -11,14 +11,12 @@ from gradmark.vocabulary.errors import UnavailableError, describe_exception
 from gradmark.vocabulary.records import Environment, Status
 
 # Slow to import and safe to fork after. Once a worker has needed one, the servers load it.
-PRELOADABLE = (
+FOR_PROBES = (
     "gradmark.execution.check_job",
-    "numba.core.registry",
-    "scipy.linalg",
     "torch._decomp.decompositions_for_jvp",
     "torch._dynamo",
-    "torch._inductor.compile_fx",
 )
+PRELOADABLE = (*FOR_PROBES, "numba.core.registry", "scipy.linalg", "torch._inductor.compile_fx")
 
 MAX_GPU_WORKERS = 4  # alive at once: each holds a context of some hundreds of MB on the card
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from gradmark.execution.cluster import Undone
 from gradmark.execution.examiner import examine, probe_names
-from gradmark.execution.protocol import MAX_GPU_WORKERS
+from gradmark.execution.protocol import FOR_PROBES, MAX_GPU_WORKERS
 from gradmark.loading.machine import usable_cpus
 from gradmark.vocabulary.case import Case, Params, Shape, device_kind
 from gradmark.vocabulary.catalogue import Catalogue, ImplementationEntry, OpEntry
@@ -66,6 +66,8 @@ class Checker:
             count = min(count, MAX_GPU_WORKERS)
         for slot in range(count):
             slots.put(slot)
+        if "transforms" in self.probes:  # which would load them in a worker, and then in its server
+            self.plan.interpreters.want(FOR_PROBES)
 
         def review(target: Target) -> Review:
             slot = slots.get()  # a fork server takes one request at a time
