@@ -89,10 +89,8 @@ def against_the_floor_and_the_compiler() -> None:
     """The floor copies each input, and multiplies each by a cotangent."""
     a, b, g = torch.rand(3, 4096, 4096)
     works = {
-        "piecewise_linear": (
-            partial(piecewise.piecewise_linear, alpha_neg=0.5, alpha_pos=2.0),
-            a - 0.5,
-        ),
+        # With slopes that get no gradient, torch.compile saves a mask, and is far slower.
+        "piecewise_linear": (piecewise.piecewise_linear, a - 0.5, *torch.tensor([0.5, 2.0])),
         "max_split": (surrogate.max_split, a, b),
         "max_proportional": (surrogate.max_proportional, a, b),
         "gauss_max": (surrogate.gauss_max, a, b),
@@ -103,7 +101,7 @@ def against_the_floor_and_the_compiler() -> None:
     for name, (function, *inputs) in works.items():
 
         def floor(inputs: list[Tensor] = inputs) -> object:
-            return [(each.clone(), each * g) for each in inputs]
+            return [(each.clone(), each * g) for each in inputs if each.ndim]
 
         fused = both_ways(function, *inputs)
         compiled = both_ways(partial(function, implementation="compiled"), *inputs)
