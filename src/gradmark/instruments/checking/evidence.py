@@ -47,10 +47,15 @@ def copes(reference: Reference, usual: Reference, share: float) -> bool:
     )
 
 
+def is_at_a_pole(reference: Reference, usual: Reference) -> bool:
+    """Whether the answer is huge, as for a matrix that ties have made singular: rounding rules."""
+    pairs = zip(reference.answer, usual.answer, strict=True)
+    return any(largest(here) > 1e6 * (largest(there) or 1) for here, there in pairs)
+
+
 def is_singular(reference: Reference, usual: Reference) -> bool:
     """Whether moving values onto each other has put the op at a pole or a jump."""
-    pairs = zip(reference.answer, usual.answer, strict=True)
-    if any(largest(here) > 1e6 * (largest(there) or 1) for here, there in pairs):
+    if is_at_a_pole(reference, usual):
         return True
     generator = torch.Generator().manual_seed(reference.seed)
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from gradmark.instruments.checking.differences import contradiction
+from gradmark.instruments.checking.evidence import is_at_a_pole
 from gradmark.instruments.checking.subject import Subject
 from gradmark.instruments.checking.trial import Fault, NoEvidenceError, Trial, in_implementation
 from gradmark.instruments.probes.kinks import DERIVATIONS
@@ -73,9 +74,15 @@ def _gap(push: Push, function: Function, problem: Problem, cotangents: Cotangent
 
 
 def trials(subject: Subject) -> Iterator[Trial]:
+    def cotangents_for(tied: Problem) -> Cotangents:
+        reference = subject.oracle(tied).reference
+        if is_at_a_pole(reference, subject.usual):
+            raise NoEvidenceError("the op has no derivative of any kind here")
+        return reference.cotangents
+
     def run(push: Push, derive: Callable[[Problem], Problem], problem: Problem) -> Fault | None:
         problem = derive(problem)
-        cotangents = subject.cotangents(problem)
+        cotangents = cotangents_for(problem)
         with in_implementation("forward mode" if push is _by_forward_mode else "a second backward"):
             gap = _gap(push, subject.function, problem, cotangents)
         return Fault(gap, problem, cotangents) if gap else None
@@ -83,7 +90,7 @@ def trials(subject: Subject) -> Iterator[Trial]:
     def by_differences(problem: Problem) -> Fault | None:
         """A tie among constants leaves the op smooth, whichever way it is broken."""
         tied = DERIVATIONS["ties in the constants too"](problem).with_variables(problem.variables)
-        cotangents = subject.cotangents(tied)
+        cotangents = cotangents_for(tied)
         with in_implementation("forward"):
             return contradiction(Reference(subject.function, tied, problem.seed, cotangents))
 
