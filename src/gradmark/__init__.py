@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from gradmark import history as history
     from gradmark.instruments.checking.assertion import assert_gradients
     from gradmark.instruments.transpose import linear_transpose
     from gradmark.loading.extensions import load_extension
@@ -44,10 +45,12 @@ _HOMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
+        if name == "history":
+            return import_module("gradmark.history")
         if name not in _HOMES:
             raise AttributeError(f"module 'gradmark' has no attribute {name!r}")
         return getattr(import_module(f"gradmark.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "__version__"]
+    return [*__all__, "history", "__version__"]

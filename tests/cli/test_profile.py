@@ -52,6 +52,7 @@ def test_too_many_cases(doubling):
     outcome = doubling.gradmark("profile")
     assert outcome.code == 2
     assert "3 cases match" in outcome.err
+    assert "is: --op doubled -i plain --shape 100x1000" in outcome.err
 
 
 @pytest.mark.thorough

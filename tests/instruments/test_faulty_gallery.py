@@ -2,8 +2,9 @@ import pytest
 import torch
 
 from gallery.faulty import FAULTY
-from gallery.parts import exhibit, normal
+from gallery.parts import custom, exhibit, normal
 from gallery.scoring import examine
+from gradmark import benchmark
 from gradmark.instruments.probes import DEFAULT
 from support.catalogue import OPS
 
@@ -60,6 +61,41 @@ def test_a_finding_names_the_cause(name, words):
     exhibit = FAULTY[name]
     _, findings = examine(exhibit.op, probes=PROBE_FOR_KIND[exhibit.kind].split())
     assert words in findings[0].message
+
+
+@pytest.mark.parametrize(
+    ("backward", "status"),
+    [
+        (lambda g, x: (-g, g), "wrong"),
+        (lambda g, x: -g[1:], "wrong"),
+        (lambda g, x: g[99], "error"),
+    ],
+    ids=["too many", "too short", "raises"],
+)
+def test_check_and_run_agree_on_a_backward_that_fails(backward, status):
+    function = custom(torch.neg, backward)
+    assert examine(exhibit("negated", torch.neg, function))[0] == status
+    assert benchmark(function, (4, 5), reference=torch.neg).status.tolist() == [status]
+
+
+def test_a_failure_on_another_shape_says_how_to_rule_that_shape_out():
+    def gated(x):
+        return torch.mul(*x.chunk(2, -1))
+
+    def strict(x):
+        assert x.shape[-1] % 2 == 0
+        return gated(x)
+
+    def backward(g, x):
+        a, b = x.chunk(2, -1)
+        return torch.cat([g * b, g * a], -1)
+
+    loose, tight = (
+        examine(exhibit("gated", each, custom(gated, backward), shapes=[(8, 16)]), probes=["sizes"])
+        for each in (gated, strict)
+    )
+    assert "have its inputs or its reference raise" in loose[1][-1].message
+    assert tight == ("ok", [])
 
 
 @pytest.mark.thorough

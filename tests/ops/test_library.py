@@ -35,6 +35,11 @@ def test_importing_gradmark_loads_nothing_heavy():
     assert done.stdout == "set()\n"
 
 
+def test_history_needs_no_import_of_its_own():
+    done = python("import gradmark; print(gradmark.history.detect_steps([1] * 20 + [2] * 5))")
+    assert done.stdout == "[20]\n", done.stderr
+
+
 def test_the_spearman_example_learns(capsys):
     runpy.run_path(str(CHECKOUT / "examples" / "spearman.py"), run_name="__main__")
     scores = [float(each) for each in re.findall(r"correlation +(\S+)", capsys.readouterr().out)]

@@ -7,7 +7,8 @@ import pytest
 import typer
 
 from gradmark.cli.main import build_app
-from gradmark.presentation.alerts import commands_for
+from gradmark.presentation.alerts import commands_for, show_alerts
+from gradmark.presentation.messages import about_alerts
 from gradmark.vocabulary.alerts import Alert
 from gradmark.vocabulary.case import Params
 from gradmark.vocabulary.comparisons import Comparison, Verdict
@@ -39,3 +40,10 @@ def test_each_fits_the_alert_and_is_a_valid_command(changes, reproduce, others):
     assert AWKWARD.op in shlex.split(commands["reproduce"])
     for _, name, *words in map(shlex.split, commands.values()):
         typer.main.get_command(build_app(name)).commands[name].make_context(name, words)
+
+
+def test_a_groups_commands_say_whose_they_are(capsys):
+    alerts = [SLOWER, replace(SLOWER, worst=replace(ROW, case=replace(AWKWARD, shape=(9,))))]
+    show_alerts(alerts)
+    for text in (capsys.readouterr().out, about_alerts(alerts, (), 9999).body):
+        assert f"accept {SLOWER.id}" in text.partition(f"For {SLOWER.id}")[2]

@@ -41,7 +41,7 @@ def profile(
 ) -> None:
     """Trace a case and list its top operators; for two, those that account for the difference.
 
-    Example: gradmark profile soft_rank -i eager -i cpp
+    Example: gradmark profile softsign --shape 64x64 -i eager -i cpp
     """
     from gradmark.execution.protocol import CaseError
     from gradmark.loading import traces

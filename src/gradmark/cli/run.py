@@ -88,6 +88,8 @@ def run(
         plan, target = (
             starting.resume(plan, order, console.warn) if resume else starting.start(plan, order)
         )
+        if order.shard and not plan.cases:
+            console.warn(f"shard {shard} is empty: there are fewer points than shards")
         done = target.read() if isinstance(target, StoredRun) else _measure(plan, target)
     _show(done, target.folder, json)
     raise Exit(exit_code(done.measurements))

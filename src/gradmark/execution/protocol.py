@@ -7,7 +7,11 @@ from typing import Any
 from gradmark.loading.project import Project
 from gradmark.vocabulary.case import Case
 from gradmark.vocabulary.catalogue import OpFile
-from gradmark.vocabulary.errors import UnavailableError, describe_exception
+from gradmark.vocabulary.errors import (
+    UnavailableError,
+    describe_exception,
+    is_about_a_wrong_gradient,
+)
 from gradmark.vocabulary.records import Environment, Status
 
 # Slow to import and safe to fork after. Once a worker has needed one, the servers load it.
@@ -35,7 +39,8 @@ class CaseError(Exception):
             return error
         if isinstance(error, UnavailableError):
             return cls(Status.SKIPPED, str(error))
-        return cls(Status.ERROR, describe_exception(error))
+        status = Status.WRONG if is_about_a_wrong_gradient(error) else Status.ERROR
+        return cls(status, describe_exception(error))
 
 
 @dataclass(frozen=True)

@@ -49,14 +49,14 @@ def code_digest(project: Project, store: Path) -> str:
 
 
 def pack(project: Project, store: Path) -> Parcel:
-    """Hidden files, the store and what git ignores stay at home."""
+    """Hidden files, private keys, the store and what git ignores stay at home."""
     root, origin = project.root, project.root
     if project.copy_of:
         tree, copy = project.copy_of
         paths, origin = list(_walk(root, store)), tree / root.relative_to(copy)
     else:
         paths = list(_known_to_git(root, store)) or list(_likely_code(root, store))
-    sizes = {path: path.stat().st_size for path in paths if path.is_file()}
+    sizes = {path: path.stat().st_size for path in paths if path.is_file() and not _is_key(path)}
     if sum(sizes.values()) > MAX_PARCEL_BYTES:
         largest = max(sizes, key=sizes.__getitem__).relative_to(root)
         raise GradmarkError(
@@ -71,6 +71,13 @@ def pack(project: Project, store: Path) -> Parcel:
             except (OSError, UnicodeError) as error:
                 raise GradmarkError(f"cannot ship {path.relative_to(root)}: {error}") from None
     return Parcel(buffer.getvalue(), origin)
+
+
+def _is_key(path: Path) -> bool:
+    """Such as the cluster's own TLS key, which may follow its certificates in one file."""
+    with suppress(OSError), path.open("rb") as file:
+        return path.suffix.casefold() not in _CODE and b"PRIVATE KEY-----" in file.read(2**16)
+    return False
 
 
 def _known_to_git(root: Path, store: Path) -> Iterator[Path]:

@@ -174,7 +174,9 @@ def _implementations(place: str, sweep: Sweep, catalogue: Catalogue) -> list[str
         raise GradmarkError(f"{place}: op: {catalogue.unknown_op(sweep.op)}")
     for name in sweep.params:
         if op.known_params is not None and name not in op.known_params:
-            raise GradmarkError(f"{place}: params: {unknown('param', name, op.known_params)}")
+            advice = f"the reference and inputs of {op.name!r} have no argument of that name"
+            problem = unknown("param", name, op.known_params, advice)
+            raise GradmarkError(f"{place}: params: {problem}")
     for name in sweep.implementations or []:
         if name not in op.implementations and not catalogue.broken_extension(op.name, name):
             problem = unknown("implementation", name, op.implementations)

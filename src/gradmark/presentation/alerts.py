@@ -82,6 +82,8 @@ def show_alerts(alerts: Iterable[Alert]) -> None:
         for alert in group:
             say((alert.id, "bold red"), (f"  {alert.case}", "bold"))
             say(indent(size_of(alert), 2))
+        if len(group) > 1:
+            say((f"For {group[0].id}, the worst of these:", "bold"))
         say(f"  since run {group[0].opened}; {cause_of(group[0])}")
         for name, command in commands_for(group[0]).items():
             say((f"  {name + ':':11}", "dim"), command)

@@ -28,6 +28,8 @@ def about_alerts(alerts: Sequence[Alert], closed: Collection[str], limit: int) -
             lines.append(f"[{alert.id}] {alert.case}{since}: {size_of(alert)}"[:MAX_LINE])
         if len(group) > CASES_PER_GROUP:
             lines.append(f"and {len(group) - CASES_PER_GROUP} more like it")
+        if len(group) > 1:
+            lines.append(f"For {group[0].id}, the worst of these:")
         lines.append(cause_of(group[0])[:MAX_LINE])
         lines += [*(f"{name}: {text}" for name, text in commands_for(group[0]).items()), ""]
     return _fitted(title, "\n".join(lines).strip(), ending, limit)

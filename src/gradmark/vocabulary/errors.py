@@ -22,15 +22,21 @@ class BuildError(RuntimeError):
     """A C++ extension did not compile or load. The message holds the compiler's."""
 
 
-def unknown(kind: str, name: str, known: Iterable[str]) -> str:
-    """Say that `name` is not known, with the nearest name or else all of them."""
+def unknown(kind: str, name: str, known: Iterable[str], advice: str = "") -> str:
+    """Say that `name` is not known, with the nearest name, or else the advice or all names."""
     choices = {choice.casefold(): choice for choice in sorted(known)}
     nearest = difflib.get_close_matches(name.casefold(), choices, n=1)
     if nearest:
         return f"unknown {kind} {name!r}; did you mean {choices[nearest[0]]!r}?"
-    if not choices:
-        return f"unknown {kind} {name!r}; there are none"
+    if advice or not choices:
+        return f"unknown {kind} {name!r}; {advice or 'there are none'}"
     return f"unknown {kind} {name!r}; choose from {', '.join(choices.values())}"
+
+
+def is_about_a_wrong_gradient(error: BaseException) -> bool:
+    """Whether autograd has refused what a backward returned: a wrong result, and no failure."""
+    complaints = ("returned an invalid gradient", "returned an incorrect number of gradients")
+    return isinstance(error, RuntimeError) and any(each in str(error) for each in complaints)
 
 
 def describe_exception(error: BaseException) -> str:
@@ -46,5 +52,6 @@ def describe_exception(error: BaseException) -> str:
     )
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
         if not frame.filename.startswith(libraries):
-            return f"{text} ({Path(frame.filename).name}, line {frame.lineno})"
+            first, newline, rest = text.partition("\n")
+            return f"{first} ({Path(frame.filename).name}, line {frame.lineno}){newline}{rest}"
     return text

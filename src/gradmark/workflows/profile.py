@@ -1,6 +1,7 @@
 """Traces cases in workers, and reads where their time goes."""
 
 import re
+import shlex
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -92,7 +93,8 @@ def _narrow_to(cases: Sequence[Case], most: int) -> list[Case]:
     shown = "\n".join(f"  {case}" for case in cases[:8]) + "\n  ..." * (len(cases) > 8)
     wanted = "one case, or two implementations at one point" if most > 1 else "one case"
     raise GradmarkError(
-        f"{len(cases)} cases match; use --op, -i, --shape or --param to pick {wanted}:\n{shown}"
+        f"{len(cases)} cases match; pick {wanted}:\n{shown}\n"
+        f"The first is: {shlex.join(cases[0].filters())}"
     )
 
 

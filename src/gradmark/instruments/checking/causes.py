@@ -88,7 +88,8 @@ def _from_the_values(clues: _Clues) -> str | None:
     miss = largest(actual - expected)
     if clues.fault.problem.dtype == torch.float64 and miss < 1e-6 * largest(expected):
         return "a step or a constant is only as precise as float32"
-    if actual.numel() > 1 and largest(actual - factor * expected) < 1e-3 * miss:
+    is_a_multiple = actual.numel() > 1 and largest(actual - factor * expected) < 1e-3 * miss
+    if is_a_multiple and 1e-6 < abs(factor) < 1e6:  # beyond that, terms have cancelled
         return f"it is {factor:.6g} times the true one: a wrong constant or sign"
     if _are_close(actual.flatten().sort().values, expected.flatten().sort().values, 1e-6):
         return "the right values are in the wrong places: two axes or indices are mixed up"

@@ -5,7 +5,7 @@ import sys
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -18,11 +18,12 @@ from gradmark.instruments.probes import FIRST, PROBES
 from gradmark.instruments.problem import Problem
 from gradmark.vocabulary.case import Shape, shape_text
 from gradmark.vocabulary.dtypes import dtype_name
-from gradmark.vocabulary.errors import describe_exception
+from gradmark.vocabulary.errors import describe_exception, is_about_a_wrong_gradient
 from gradmark.vocabulary.findings import Finding
 from gradmark.vocabulary.records import Status
 
 _STATUS = {"error": Status.WRONG, "warning": Status.SUSPECT, "note": Status.OK}
+_OTHER_SHAPE = "If the op takes no such shape, have its inputs or its reference raise on it."
 _SMALL_SIDES = ((1, 1), (1, 2), (2, 1), (1, 3), (2, 2), (2, 3), (3, 2), (3, 3), (3, 4), (5, 7))
 
 
@@ -69,6 +70,9 @@ class Examination:
         )
         if not finding or not is_news:
             return None
+        is_derived = self._trial.shape not in (None, *self._subject.shapes)
+        if is_derived and finding.severity != "note":
+            finding = replace(finding, message=f"{finding.message}\n{_OTHER_SHAPE}")
         self._found.append(finding)
         return finding
 
@@ -90,7 +94,7 @@ class Examination:
         except NoEvidenceError:
             return None
         except RaisedError as raised:
-            status = _status_of(raised, trial)
+            status = _status_of(raised, probe, trial)
             verb = "declines" if status is Status.OK else "raises"
             text = describe_exception(raised.error).partition("\n")[0]
             return Finding(
@@ -115,14 +119,17 @@ class Examination:
         return fault
 
 
-def _status_of(raised: RaisedError, trial: Trial) -> Status:
+def _status_of(raised: RaisedError, probe: str, trial: Trial) -> Status:
     if trial.may_refuse:
         return Status.OK
     if raised.phase == "forward":
         return Status.OK if is_deliberate(raised.error) else Status.SUSPECT
     # Forward took the input, so its caller had no warning.
     is_ordinary = trial.severity == "error" and not is_deliberate(raised.error)
-    return Status.WRONG if is_ordinary else Status.SUSPECT
+    if not is_ordinary:
+        return Status.SUSPECT
+    is_a_failure = probe in FIRST and not is_about_a_wrong_gradient(raised.error)  # as in `run`
+    return Status.ERROR if is_a_failure else Status.WRONG
 
 
 def _smaller_shapes(shape: Shape) -> list[Shape]:
