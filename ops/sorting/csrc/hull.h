@@ -9,7 +9,7 @@
 #include <cmath>
 #include <tuple>
 
-#include "gradients.h"
+#include "plan.h"
 #include "tensors.h"
 
 namespace gradmark::sorting {

@@ -48,11 +48,6 @@ function drawScaling(element, cases) {
   });
 }
 
-function verticalLine(x) {
-  const line = { color: css("--muted"), width: 1, dash: "dot" };
-  return { type: "line", x0: x, x1: x, yref: "paper", y0: 0, y1: 1, line };
-}
-
 // Two bars for each implementation, stacked or side by side. The second is hatched.
 function drawBars(element, cases, keys, format, isStacked) {
   const colours = cases.map((each) => colourOf(each.implementation));

@@ -46,6 +46,11 @@ function logAxis(values, format, extra) {
   return axis({ type: "log", range: [low, high], tickvals, ticktext: tickvals.map(format), ...extra });
 }
 
+function verticalLine(x) {
+  const line = { color: css("--muted"), width: 1, dash: "dot" };
+  return { type: "line", x0: x, x1: x, yref: "paper", y0: 0, y1: 1, line };
+}
+
 function draw(element, traces, layout) {
   const shared = {
     margin: { l: 8, r: 8, t: 8, b: 8 },
