@@ -29,6 +29,10 @@ def signature(thing):
     return str(found.replace(parameters=bare, return_annotation=found.empty))
 
 
+def public_names(thing):
+    return " ".join(name for name in dir(thing) if not name.startswith("_"))
+
+
 def commands():
     for name in COMMANDS:
         command = typer.main.get_command(build_app(name)).commands[name]
@@ -48,6 +52,8 @@ def surface():
         },
         "implementations": {name: " ".join(op.implementations) for name, op in OPS.items()},
         "words": {
+            "Op": public_names(OPS["soft_rank"]),
+            "Implementation": public_names(OPS["soft_rank"].implementations["eager"]),
             "settings": " ".join(Settings.model_fields),
             "sweep": " ".join(Sweep.model_fields),
             "probes": " ".join(PROBES),
@@ -59,15 +65,50 @@ def surface():
     }
 
 
-def keeps(part, pinned, now):
-    """A signature must stay as it is, and a list of words may grow."""
-    return pinned == now if part == "python" else {*pinned.split()} <= {*now.split()}
+def keeps(pinned, now):
+    """Whether all that worked still does: lists of words may grow, and signatures too."""
+    if not pinned.startswith("("):
+        return {*pinned.split()} <= {*now.split()}
+    if not now:
+        return False
+    old, new = parameters(pinned), parameters(now)
+    positional = [each for each in old.values() if each.kind < each.KEYWORD_ONLY]
+    added = [each for name, each in new.items() if name not in old]
+    return (
+        list(new.values())[: len(positional)] == positional
+        and all(new.get(name) == each for name, each in old.items())
+        and all(
+            x.default is not x.empty or x.kind in (x.VAR_POSITIONAL, x.VAR_KEYWORD) for x in added
+        )
+    )
+
+
+def parameters(text):
+    return inspect.signature(eval(f"lambda {text[1:-1]}: None")).parameters
+
+
+@pytest.mark.parametrize(
+    ("now", "is_kept"),
+    [
+        ("(a, b=1, *, c=2)", True),
+        ("(a, b=1, d=0, *, e=0, c=2)", True),
+        ("(a, d=0, b=1, *, c=2)", False),
+        ("(a, b=1, *, c=2, e)", False),
+        ("(a, b=3, *, c=2)", False),
+        ("(x, b=1, *, c=2)", False),
+        ("(a, *, b=1, c=2)", False),
+        ("(a, b=1)", False),
+        ("", False),
+    ],
+)
+def test_a_signature_may_gain_optional_arguments_and_change_in_no_other_way(now, is_kept):
+    assert keeps("(a, b=1, *, c=2)", now) == is_kept
 
 
 @pytest.mark.parametrize("part", ["python", "commands", "implementations", "words"])
 def test_the_surface_is_as_pinned(part, pytestconfig):
     now, pinned = surface()[part], PINNED[part]
-    assert [name for name in pinned if not keeps(part, pinned[name], now.get(name, ""))] == []
+    assert [name for name in pinned if not keeps(pinned[name], now.get(name, ""))] == []
     if pytestconfig.getoption("pin"):
         PINNED[part] = now
         (FIXTURES / "surface.json").write_text(json.dumps(PINNED, indent=2) + "\n")

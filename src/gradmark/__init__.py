@@ -13,7 +13,8 @@ if TYPE_CHECKING:
     from gradmark.vocabulary.errors import BuildError, GradmarkError, UnavailableError
     from gradmark.vocabulary.op import Implementation, Op
 
-__version__ = "0.1.0"
+# Raise it whenever a module moves: Dask pickles by module path, and workers compare versions.
+__version__ = "0.2.0"
 
 __all__ = [
     "BuildError",

@@ -1,4 +1,4 @@
-"""The pinned fields of each command's `--json`."""
+"""The pinned fields of each command's `--json`. A command may add to them."""
 
 import json
 from pathlib import Path
@@ -11,4 +11,4 @@ def assert_pinned_fields(arguments, rows):
     """Every test that asks for JSON passes through here."""
     command = "run --dry-run" if "--dry-run" in arguments else arguments[0]
     for row in rows:
-        assert " ".join(sorted(row)) == PINNED["json"][command]
+        assert {*PINNED["json"][command].split()} - {*row} == set(), "a field has gone"
