@@ -1,14 +1,17 @@
 """A store that an earlier gradmark wrote. Its files are never rewritten, and must always open."""
 
+import json
 import shutil
 
 import pytest
 
 import gradmark
 from gradmark.loading.alert_log import AlertLog
-from gradmark.loading.night_notes import read_notes
+from gradmark.loading.header_file import header_text
+from gradmark.loading.night_notes import is_nightly, read_notes, write_notes
 from gradmark.loading.run_writer import RunWriter
 from gradmark.loading.store import stored_runs
+from gradmark.vocabulary.alerts import Alert, Baseline
 from support.surface import FIXTURES
 
 
@@ -56,3 +59,23 @@ def test_a_run_without_the_optional_columns_opens():
     frame = gradmark.load(FIXTURES / "store-v1-fewer-columns", samples=True)
     assert frame.status.eq("ok").all() and frame.host_s.isna().all()
     assert frame.method.eq("isolated").all() and frame.samples.map(len).min() >= 3
+
+
+def test_what_is_read_is_written_back_under_the_same_names(store, tmp_path):
+    """Renaming an attribute must not change a file's format."""
+    for run in stored_runs(store, pytest.fail):
+        assert json.loads(header_text(run.header)) == read_json(run.folder / "run.json")
+        if is_nightly(run.folder):
+            write_notes(tmp_path, read_notes(run.folder, pytest.fail))
+            notes = read_json(run.folder / "verdicts.json")
+            notes["reviews"] = [{"device": "cpu", **each} for each in notes["reviews"]]
+            assert read_json(tmp_path / "verdicts.json") == notes
+    events = list(map(json.loads, (store / "alerts.jsonl").read_text().splitlines()))
+    for kind, record, others in (("open", Alert, set()), ("baseline", Baseline, {"ids"})):
+        event = next(each for each in events if each["event"] == kind)
+        written = json.loads(json.dumps(record.from_json(event).to_json()))
+        assert written == {x: event[x] for x in {*event} - {"time", "event", "version", *others}}
+
+
+def read_json(path):
+    return json.loads(path.read_text())

@@ -73,7 +73,10 @@ def check(
                 "op": review.op,
                 "implementation": review.implementation,
                 "status": review.status,
-                "findings": [finding.to_json() for finding in review.findings],
+                "findings": [
+                    {"probe": each.probe, "severity": each.severity, "message": each.message}
+                    for each in review.findings
+                ],
             }
             for review in results
         )

@@ -18,7 +18,9 @@ def doctor(json: options.Json = False) -> None:
         environment, _ = survey(interpreters, [])
     observations = observe(environment)
     if json:
-        print_json(vars(each) for each in observations)
+        print_json(
+            {"topic": each.topic, "fact": each.fact, "advice": each.advice} for each in observations
+        )
         return
     for each in observations:
         say((f"{each.topic:11}", "bold"), each.fact)

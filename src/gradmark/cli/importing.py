@@ -37,7 +37,15 @@ def import_results(
             console.warn(f"{each.path}: {each.reason}")
     counts = Counter[str](each.status for each in outcomes)
     if json:
-        print_json(map(vars, outcomes))
+        print_json(
+            {
+                "path": each.path,
+                "status": each.status,
+                "results": each.results,
+                "reason": each.reason,
+            }
+            for each in outcomes
+        )
     else:
         added = units.count(sum(each.results for each in outcomes), "result")
         words = {"known": "with nothing new", "bad": "could not be read"}

@@ -71,7 +71,7 @@ def profile(
             ) from None
     if json:
         print_json(
-            {"profile": each.label, **vars(cost)} for each in profiles for cost in each.costs
+            {"profile": each.label, **cost.to_json()} for each in profiles for cost in each.costs
         )
     else:
         for each in profiles:

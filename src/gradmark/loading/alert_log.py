@@ -47,7 +47,7 @@ class AlertLog:
         self._append("mended", {"id": case_id})
 
     def set_baseline(self, baseline: Baseline, case_ids: Iterable[str]) -> None:
-        self._append("baseline", {**vars(baseline), "ids": sorted(case_ids)})
+        self._append("baseline", {**baseline.to_json(), "ids": sorted(case_ids)})
 
     def news_for(self, destination: str) -> list[Alert]:
         """The open alerts that it has not had, and any that failed to reach it."""
@@ -72,9 +72,7 @@ class AlertLog:
         elif kind == "mended":
             self.accepted.pop(event["id"], None)
         elif kind == "baseline":
-            slack = tuple((metric, float(ratio)) for metric, ratio in event["slack"])
-            baseline = Baseline(event["commit"], event["paired_from"], event["history_from"], slack)
-            self.baselines |= dict.fromkeys(event["ids"], baseline)
+            self.baselines |= dict.fromkeys(event["ids"], Baseline.from_json(event))
         else:
             deliveries = {"sent": self._sent, "unsent": self._owed}[kind]
             deliveries.setdefault(event["to"], set()).update(event["alerts"])

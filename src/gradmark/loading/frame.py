@@ -52,7 +52,16 @@ def to_frame(run: Run) -> pd.DataFrame:
 
 
 def _with_headers(table: pa.Table, headers: Sequence[RunHeader], places: object) -> pa.Table:
-    facts = [{"method": ISOLATED, **header.environment, **vars(header)} for header in headers]
+    facts = [
+        {
+            "run_id": header.run_id,
+            "started": header.started,
+            "commit": header.commit,
+            "machine": header.environment.get("machine"),
+            "method": header.environment.get("method", ISOLATED),
+        }
+        for header in headers
+    ]
     before, after = (
         pa.Table.from_pylist(facts, schema).take(pa.array(places, pa.int32()))
         for schema in (_BEFORE, _AFTER)

@@ -6,8 +6,6 @@ import os
 import shutil
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import asdict
-from datetime import datetime
 from pathlib import Path
 from typing import Self
 
@@ -15,10 +13,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from gradmark.loading.files import reading, write_whole, writing
+from gradmark.loading.header_file import HEADER, header_text
 from gradmark.loading.rows import to_row
 from gradmark.loading.store import (
-    FORMAT_VERSION,
-    HEADER,
     JOURNAL,
     MEASUREMENTS,
     StoredRun,
@@ -50,8 +47,6 @@ class RunWriter:
     @classmethod
     def create(cls, store: Path, header: RunHeader, cases: Iterable[Case] = ()) -> Self:
         folder = store / header.run_id
-        fields = {"format_version": FORMAT_VERSION, **asdict(header)}
-        text = json.dumps(fields, indent=2, default=datetime.isoformat) + "\n"
         # As they were written, since 1 and 1.0 are one case but may be two different arguments.
         planned = [{**case.to_json(), "params": dict(case.params.values)} for case in cases]
         with writing(store):
@@ -60,7 +55,8 @@ class RunWriter:
             writer = cls(folder, header)
             with writing(store):
                 write_whole(folder / CASES, json.dumps(planned).encode())
-                write_whole(folder / HEADER, text.encode())  # last: this makes the folder a run
+                # Last, since this makes the folder a run.
+                write_whole(folder / HEADER, header_text(header).encode())
         except GradmarkError:
             shutil.rmtree(folder, ignore_errors=True)
             raise

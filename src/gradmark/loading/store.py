@@ -4,26 +4,23 @@ import json
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
-from pydantic import TypeAdapter
 
 from gradmark.loading.files import reading
+from gradmark.loading.header_file import HEADER, read_header
 from gradmark.loading.rows import IDENTITY, SCHEMA, from_row
 from gradmark.vocabulary.errors import GradmarkError, Warn
 from gradmark.vocabulary.records import Run, RunHeader
 
-FORMAT_VERSION = 1
-HEADER = "run.json"
 JOURNAL = "journal.jsonl"
 MEASUREMENTS = "measurements.parquet"
 SHARDS_START_WITHIN = timedelta(hours=12)  # so that one night's do not join the next night's
 _OPTIONAL = ("host_s", "environment")  # columns that a stored run may lack
-_HEADERS = TypeAdapter(RunHeader)
 
 
 @dataclass(frozen=True)
@@ -91,7 +88,7 @@ def stored_runs(store: Path, warn: Warn) -> list[StoredRun]:
     folders = {path.parent for name in (HEADER, MEASUREMENTS) for path in store.glob(f"*/{name}")}
     for folder in sorted(folders):
         try:
-            run = StoredRun(folder, _read_header(folder / HEADER))
+            run = StoredRun(folder, read_header(folder))
         except GradmarkError as error:
             warn(str(error))
             continue
@@ -113,18 +110,6 @@ def read_journal(folder: Path) -> pa.Table:
     # What follows the last newline is a write that was cut short.
     *lines, _ = (folder / JOURNAL).read_bytes().split(b"\n")
     return pa.Table.from_pylist([dict(json.loads(line)) for line in lines], SCHEMA)
-
-
-def _read_header(path: Path) -> RunHeader:
-    with reading(path.parent):
-        fields = json.loads(path.read_bytes())
-        if fields["format_version"] != FORMAT_VERSION:
-            raise GradmarkError(
-                f"{path.parent} has format version {fields['format_version']!s:.20}, and this "
-                f"gradmark reads version {FORMAT_VERSION}; upgrade gradmark to read it"
-            )
-        header = _HEADERS.validate_json(json.dumps(fields))
-        return replace(header, started=header.started.astimezone(UTC))
 
 
 def _with_shards_joined(runs: Sequence[StoredRun]) -> list[StoredRun]:

@@ -18,7 +18,8 @@ PYTEST_BENCHMARK_VERSION = "5.1.0"  # whose layout this follows
 def runs_as_csv(runs: Iterable[Run]) -> str:
     rows = (
         {
-            **vars(run.header),
+            "run_id": run.header.run_id,
+            "commit": run.header.commit,
             "started": run.header.started.isoformat(),
             **to_summary(each),
             "shape": shape_text(each.case.shape),

@@ -57,7 +57,8 @@ def change(interval: Interval | None) -> str:
         return ABSENT
     is_small = interval.low > 0.5 and interval.high < 2
     ratio, low, high = (
-        f"{each - 1:+.1%}" if is_small else f"{digits(each)}×" for each in vars(interval).values()
+        f"{each - 1:+.1%}" if is_small else f"{digits(each)}×"
+        for each in (interval.ratio, interval.low, interval.high)
     )
     return ratio if low == high else f"{ratio} ({low} to {high})"
 

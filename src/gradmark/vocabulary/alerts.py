@@ -17,6 +17,23 @@ class Baseline:
     history_from: str  # the id of the first run whose level still counts
     slack: tuple[tuple[str, float], ...] = ()  # ratios, by metric, accepted before being committed
 
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "commit": self.commit,
+            "paired_from": self.paired_from,
+            "history_from": self.history_from,
+            "slack": self.slack,
+        }
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> "Baseline":
+        return cls(
+            commit=fields["commit"],
+            paired_from=fields["paired_from"],
+            history_from=fields["history_from"],
+            slack=tuple((metric, float(ratio)) for metric, ratio in fields["slack"]),
+        )
+
 
 @dataclass(frozen=True)
 class Alert:
@@ -48,8 +65,20 @@ class Alert:
         return f"{self.id}/{self.opened}"
 
     def to_json(self) -> dict[str, Any]:
-        own = {name: value for name, value in vars(self).items() if name != "worst"}
-        return {"id": self.id, **self.worst.to_json(), **own}
+        return {
+            "id": self.id,
+            **self.worst.to_json(),
+            "status": self.status,
+            "is_paired": self.is_paired,
+            "opened": self.opened,
+            "machine": self.machine,
+            "suites": self.suites,
+            "good": self.good,
+            "bad": self.bad,
+            "dirty": self.dirty,
+            "metrics": self.metrics,
+            "environment_changes": self.environment_changes,
+        }
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "Alert":
@@ -79,3 +108,22 @@ class NightNotes:
     notices: tuple[str, ...] = ()
     alerts: tuple[Alert, ...] = ()  # those that were open for its cases when it ended
     nights_unpaired: Mapping[str, int] = field(default_factory=dict)  # in a row, by case id
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "comparisons": [row.to_json() for row in self.comparisons],
+            "reviews": [review.to_json() for review in self.reviews],
+            "notices": self.notices,
+            "alerts": [alert.to_json() for alert in self.alerts],
+            "nights_unpaired": self.nights_unpaired,
+        }
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> "NightNotes":
+        return cls(
+            comparisons=tuple(map(Comparison.from_json, fields["comparisons"])),
+            reviews=tuple(map(Review.from_json, fields["reviews"])),
+            notices=tuple(fields["notices"]),
+            alerts=tuple(map(Alert.from_json, fields["alerts"])),
+            nights_unpaired=dict(fields["nights_unpaired"]),
+        )

@@ -67,7 +67,15 @@ class Case:
         return f"{name} {self.setting}".rstrip()
 
     def to_json(self) -> dict[str, Any]:
-        return {**vars(self), "shape": list(self.shape), "params": json.loads(self.params.text)}
+        return {
+            "op": self.op,
+            "implementation": self.implementation,
+            "shape": list(self.shape),
+            "dtype": self.dtype,
+            "device": self.device,
+            "threads": self.threads,
+            "params": json.loads(self.params.text),
+        }
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "Case":

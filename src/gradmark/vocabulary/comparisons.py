@@ -45,21 +45,33 @@ class Comparison:
         return list(Verdict).index(self.verdict), -ratio
 
     def to_json(self) -> dict[str, Any]:
-        fields = {
-            name: value for name, value in vars(self).items() if name not in ("case", "interval")
+        return {
+            **self.case.to_json(),
+            "metric": self.metric,
+            "verdict": self.verdict,
+            "old": self.old,
+            "new": self.new,
+            "detectable": self.detectable,
+            "reason": self.reason,
+            "third_party": self.third_party,
+            "ratio": self.interval and self.interval.ratio,
+            "low": self.interval and self.interval.low,
+            "high": self.interval and self.interval.high,
         }
-        bounds = vars(self.interval) if self.interval else dict.fromkeys(("ratio", "low", "high"))
-        return {**self.case.to_json(), **fields, **bounds}
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "Comparison":
         bounds = [fields[name] for name in ("ratio", "low", "high")]
         return cls(
-            Case.from_json(fields),
-            fields["metric"],
-            Verdict(fields["verdict"]),
-            None if None in bounds else Interval(*bounds),
-            *(fields[name] for name in ("old", "new", "detectable", "reason", "third_party")),
+            case=Case.from_json(fields),
+            metric=fields["metric"],
+            verdict=Verdict(fields["verdict"]),
+            interval=None if None in bounds else Interval(*bounds),
+            old=fields["old"],
+            new=fields["new"],
+            detectable=fields["detectable"],
+            reason=fields["reason"],
+            third_party=fields["third_party"],
         )
 
 

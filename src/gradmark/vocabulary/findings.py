@@ -1,7 +1,8 @@
 """What the gradient checker reports."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from gradmark.vocabulary.case import Case, device_kind
 from gradmark.vocabulary.records import Status
@@ -31,7 +32,11 @@ class Finding:
         return "note" if self.status in (Status.OK, Status.SKIPPED) else "error"
 
     def to_json(self) -> dict[str, str]:
-        return {"probe": self.probe, "severity": self.severity, "message": self.message}
+        return {"probe": self.probe, "status": self.status, "message": self.message}
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> "Finding":
+        return cls(fields["probe"], Status(fields["status"]), fields["message"])
 
 
 @dataclass(frozen=True)
@@ -54,6 +59,27 @@ class Review:
         """The first line of the finding that decided its status."""
         deciding = (each for each in self.findings if each.status is self.status)
         return next((each.message.partition("\n")[0] for each in deciding), None)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "op": self.op,
+            "implementation": self.implementation,
+            "status": self.status,
+            "findings": [finding.to_json() for finding in self.findings],
+            "third_party": self.third_party,
+            "device": self.device,
+        }
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> "Review":
+        return cls(
+            op=fields["op"],
+            implementation=fields["implementation"],
+            status=Status(fields["status"]),
+            findings=tuple(map(Finding.from_json, fields["findings"])),
+            third_party=fields["third_party"],
+            device=fields.get("device", "cpu"),
+        )
 
 
 def subject_of(case: Case) -> tuple[str, str, str]:

@@ -13,6 +13,15 @@ class OperatorCost:
     seconds: float  # its own, without the operators that it calls
     allocated_bytes: float  # through torch
 
+    def to_json(self) -> dict[str, str | float]:
+        return {
+            "phase": self.phase,
+            "name": self.name,
+            "calls": self.calls,
+            "seconds": self.seconds,
+            "allocated_bytes": self.allocated_bytes,
+        }
+
 
 @dataclass(frozen=True)
 class Profile:
