@@ -11,7 +11,7 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-from gradmark.workflows.calibrate import CASES
+from gradmark.compare.calibrate import CASES
 
 EXTRAS = (0, 0.05, 0.1)
 TEST = f"""

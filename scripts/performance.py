@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 
 import gradmark
-from gradmark.execution.system import pin_allocator, pin_cpus
 from gradmark.ops import piecewise, sorting, surrogate
+from gradmark.system.processes import pin_allocator, pin_cpus
 
 Work = Callable[[], object]
 SHAPES = ((1024, 32), (128, 100), (128, 1000), (128, 5000), (1, 10**6))

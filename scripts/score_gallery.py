@@ -19,7 +19,7 @@ sys.path.insert(0, str(TESTS))
 from gallery.correct import CORRECT  # noqa: E402
 from gallery.faulty import FAULTY  # noqa: E402
 from gallery.parts import Exhibit  # noqa: E402
-from gradmark.instruments.problem import Problem, as_outputs, make_problem  # noqa: E402
+from gradmark.tensors.inputs import Problem, as_outputs, make_problem  # noqa: E402
 
 
 def flagged_by_gradmark(seed: int) -> set[str]:

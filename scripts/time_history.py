@@ -16,16 +16,16 @@ import pyarrow.parquet as pq
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
-from gradmark.analysis.comparing import Judge
-from gradmark.analysis.speedups import with_speedups
-from gradmark.loading.alert_log import AlertLog
-from gradmark.loading.series import read_series
-from gradmark.loading.settings import Settings
-from gradmark.loading.store import MEASUREMENTS, stored_runs
-from gradmark.vocabulary.alerts import Baseline
-from gradmark.workflows.alerting import Alerting
-from gradmark.workflows.evidence import Evidence
-from gradmark.workflows.reporting import report_on_store, write_reports
+from gradmark.compare.comparator import Judge
+from gradmark.config.settings import Settings
+from gradmark.model.alerts import Baseline
+from gradmark.nightly.alerting import Alerting
+from gradmark.nightly.evidence import Evidence
+from gradmark.report.gather import report_on_store, write_reports
+from gradmark.stats.speedups import with_speedups
+from gradmark.store.alert_log import AlertLog
+from gradmark.store.runs import MEASUREMENTS, stored_runs
+from gradmark.store.series import read_series
 from support.records import CASE, measurement, write_run
 
 

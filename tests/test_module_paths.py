@@ -10,9 +10,9 @@ import pytest
 
 import gradmark
 from gradmark.cli.main import COMMANDS
-from gradmark.execution.protocol import PRELOADABLE
-from gradmark.loading import isolation, project
-from gradmark.vocabulary.errors import describe_exception
+from gradmark.model.errors import describe_exception
+from gradmark.project import isolation, layout
+from gradmark.workers.protocol import PRELOADABLE
 from support.projects import CHECKOUT
 
 PACKAGE = CHECKOUT / "src/gradmark"
@@ -45,8 +45,8 @@ def test_a_preloaded_module_exists(name):
 
 
 def test_the_package_and_the_built_in_ops_are_found():
-    assert project.PACKAGE == isolation._ENGINE == PACKAGE
-    assert project.BUILT_IN_ROOT == CHECKOUT
+    assert layout.PACKAGE == isolation._ENGINE == PACKAGE
+    assert layout.BUILT_IN_ROOT == CHECKOUT
 
 
 def test_an_error_is_placed_in_the_callers_file_and_not_in_gradmarks():

@@ -12,11 +12,11 @@ import gradmark
 import gradmark.history
 from gradmark.cli.exit_codes import ExitCode
 from gradmark.cli.main import COMMANDS, build_app
-from gradmark.instruments.probes import PROBES
-from gradmark.loading.settings import Settings
-from gradmark.loading.suites import Sweep
-from gradmark.vocabulary.comparisons import METRICS, Verdict
-from gradmark.vocabulary.records import Status
+from gradmark.config.settings import Settings
+from gradmark.config.suites import Sweep
+from gradmark.correctness.probes import PROBES
+from gradmark.model.comparisons import METRICS, Verdict
+from gradmark.model.records import Status
 from support.catalogue import FAMILIES, OPS
 from support.surface import FIXTURES, PINNED
 

@@ -6,8 +6,8 @@ import sys
 import pytest
 
 import gradmark
-from gradmark.loading.series import read_series
-from gradmark.loading.store import stored_runs
+from gradmark.store.runs import stored_runs
+from gradmark.store.series import read_series
 from support.projects import Project
 
 OPS = """

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import gradmark
-from gradmark.vocabulary.op import created_ops
+from gradmark.model.op import created_ops
 
 
 class DropsCotangent(torch.autograd.Function):

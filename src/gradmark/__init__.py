@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from gradmark import history as history
-    from gradmark.instruments.checking.assertion import assert_gradients
-    from gradmark.instruments.transpose import linear_transpose
-    from gradmark.loading.extensions import load_extension
-    from gradmark.loading.frame import load
+    from gradmark.correctness.assertion import assert_gradients
+    from gradmark.cpp import load_extension
+    from gradmark.model.errors import BuildError, GradmarkError, UnavailableError
+    from gradmark.model.op import Implementation, Op
     from gradmark.scripting import benchmark
-    from gradmark.vocabulary.errors import BuildError, GradmarkError, UnavailableError
-    from gradmark.vocabulary.op import Implementation, Op
+    from gradmark.store.frame import load
+    from gradmark.tensors.transpose import linear_transpose
 
 # Raise it whenever a module moves: Dask pickles by module path, and workers compare versions.
 __version__ = "0.2.0"
@@ -31,16 +31,16 @@ __all__ = [
 
 # Imported on first use, so that `import gradmark` loads neither torch nor pandas.
 _HOMES = {
-    "BuildError": "vocabulary.errors",
-    "GradmarkError": "vocabulary.errors",
-    "Implementation": "vocabulary.op",
-    "Op": "vocabulary.op",
-    "UnavailableError": "vocabulary.errors",
-    "assert_gradients": "instruments.checking.assertion",
+    "BuildError": "model.errors",
+    "GradmarkError": "model.errors",
+    "Implementation": "model.op",
+    "Op": "model.op",
+    "UnavailableError": "model.errors",
+    "assert_gradients": "correctness.assertion",
     "benchmark": "scripting",
-    "linear_transpose": "instruments.transpose",
-    "load": "loading.frame",
-    "load_extension": "loading.extensions",
+    "linear_transpose": "tensors.transpose",
+    "load": "store.frame",
+    "load_extension": "cpp",
 }
 
 if not TYPE_CHECKING:

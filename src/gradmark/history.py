@@ -1,5 +1,5 @@
 """Step detection, for any series of measurements."""
 
-from gradmark.analysis.steps import detect_steps
+from gradmark.stats.steps import detect_steps
 
 __all__ = ["detect_steps"]

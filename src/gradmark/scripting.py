@@ -11,23 +11,23 @@ from typing import Any
 import pandas as pd
 import torch
 
-from gradmark.analysis.speedups import with_speedups
-from gradmark.execution.in_process import InProcessContender, borrowed_process
-from gradmark.execution.jobs import MachineJob
-from gradmark.instruments.checking.election import Election, elect_reference
-from gradmark.loading.frame import to_frame
-from gradmark.loading.headers import in_process_header
-from gradmark.loading.project import Project
-from gradmark.loading.run_writer import write_run
-from gradmark.loading.settings import Settings, read_settings
-from gradmark.loading.suites import Sweep
-from gradmark.loading.toml_files import validate
-from gradmark.vocabulary.case import Case, by_point
-from gradmark.vocabulary.errors import GradmarkError
-from gradmark.vocabulary.op import Contract, Function, Op, created_ops
-from gradmark.vocabulary.records import Interval, Measurement, Run, Status
-from gradmark.workflows.plan import recorded_environment
-from gradmark.workflows.run import measure_together
+from gradmark.config.settings import Settings, read_settings
+from gradmark.config.suites import Sweep
+from gradmark.config.toml_files import validate
+from gradmark.correctness.checker.reference_choice import Election, elect_reference
+from gradmark.model.case import Case, by_point
+from gradmark.model.errors import GradmarkError
+from gradmark.model.op import Contract, Function, Op, created_ops
+from gradmark.model.records import Interval, Measurement, Run, Status
+from gradmark.project.layout import Project
+from gradmark.runner.plan import recorded_environment
+from gradmark.runner.run import measure_together
+from gradmark.stats.speedups import with_speedups
+from gradmark.store.frame import to_frame
+from gradmark.store.headers import in_process_header
+from gradmark.store.run_writer import write_run
+from gradmark.workers.child.jobs import MachineJob
+from gradmark.workers.in_process import InProcessContender, borrowed_process
 
 
 def benchmark(

@@ -10,9 +10,9 @@ import pandas as pd
 import pytest
 
 import gradmark
-from gradmark.vocabulary.case import Case, Params
-from gradmark.vocabulary.records import Status
-from gradmark.workflows.importing import Importing
+from gradmark.formats.importing import Importing
+from gradmark.model.case import Case, Params
+from gradmark.model.records import Status
 from support.foreign import ASV_DEFINITIONS, asv_file, pytest_file
 from support.records import measurement, write_run
 

@@ -4,7 +4,7 @@ import tomllib
 
 import pytest
 
-from gradmark.loading.scaffold import scaffold
+from gradmark.config.scaffold import scaffold
 
 
 def contents(root):

@@ -2,11 +2,11 @@
 
 import torch
 
-from gradmark.instruments.checking.examination import Examination
-from gradmark.instruments.checking.registered import subject_for
-from gradmark.instruments.probes import DEFAULT
-from gradmark.vocabulary.findings import worst
-from gradmark.vocabulary.records import Status
+from gradmark.correctness.checker.probe_runner import Examination
+from gradmark.correctness.checker.registered import subject_for
+from gradmark.correctness.probes import DEFAULT
+from gradmark.model.findings import worst
+from gradmark.model.records import Status
 
 
 def examine(op, seed=0, probes=DEFAULT, implementation="it", params=None):

@@ -11,9 +11,9 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from gradmark import UnavailableError, linear_transpose
-from gradmark.instruments.agreement import Oracle
-from gradmark.instruments.problem import call_forward, make_cotangents
-from gradmark.instruments.reference import Reference
+from gradmark.correctness.oracle import Oracle
+from gradmark.correctness.reference import Reference
+from gradmark.tensors.inputs import call_forward, make_cotangents
 from support.catalogue import FUNCTIONS, OPS, evaluate, own_implementations, variants
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)

@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import special
 
-from gradmark.instruments.agreement import Oracle
-from gradmark.instruments.reference import Reference
+from gradmark.correctness.oracle import Oracle
+from gradmark.correctness.reference import Reference
 from gradmark.ops import piecewise, sorting, surrogate
 from gradmark.ops.sorting import reference
 from support.catalogue import OPS, Variant, assert_near, evaluate, gradient

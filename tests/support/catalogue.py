@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 
 from gradmark import Op
-from gradmark.instruments.problem import bind_params, call_forward, make_cotangents, make_problem
-from gradmark.loading.project import Project
-from gradmark.vocabulary.op import created_ops
+from gradmark.model.op import created_ops
+from gradmark.project.layout import Project
+from gradmark.tensors.inputs import bind_params, call_forward, make_cotangents, make_problem
 from support.projects import CHECKOUT
 
 FAMILIES = [importlib.import_module(file.module) for file in Project(CHECKOUT).op_files()]

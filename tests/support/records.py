@@ -2,9 +2,9 @@
 
 from datetime import UTC, datetime, timedelta
 
-from gradmark.loading.run_writer import RunWriter
-from gradmark.vocabulary.case import Case
-from gradmark.vocabulary.records import Measurement, ProcessSamples, RunHeader, Status, Turn
+from gradmark.model.case import Case
+from gradmark.model.records import Measurement, ProcessSamples, RunHeader, Status, Turn
+from gradmark.store.run_writer import RunWriter
 
 CASE = Case("act", "fused", (4, 5))
 

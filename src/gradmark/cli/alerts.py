@@ -7,7 +7,7 @@ from typer import Argument, Context, Option, Typer
 from gradmark.cli import options
 from gradmark.cli.context import open_project
 from gradmark.cli.output import print_json
-from gradmark.vocabulary.errors import GradmarkError
+from gradmark.model.errors import GradmarkError
 
 app = Typer()
 
@@ -21,9 +21,11 @@ def alerts(context: Context, results: options.Results = None, json: options.Json
     context.obj = results
     if context.invoked_subcommand:
         return
-    from gradmark.loading.alert_log import AlertLog
-    from gradmark.presentation import console, units
-    from gradmark.presentation.alerts import commands_for, grouped, show_alerts
+    from gradmark.report import units
+    from gradmark.report.alerts import commands_for, grouped
+    from gradmark.report.terminal import console
+    from gradmark.report.terminal.alerts import show_alerts
+    from gradmark.store.alert_log import AlertLog
 
     _, settings = open_project(results=results)
     found = AlertLog(settings.store, console.warn).open.values()
@@ -47,10 +49,10 @@ def accept(
 
     Example: gradmark alerts accept 3f9a --note "the price of the NaN fix"
     """
-    from gradmark.loading.alert_log import AlertLog
-    from gradmark.loading.store_lock import store_to_itself
-    from gradmark.presentation import console
-    from gradmark.workflows import accepting
+    from gradmark.nightly import accepting
+    from gradmark.report.terminal import console
+    from gradmark.store.alert_log import AlertLog
+    from gradmark.store.lock import store_to_itself
 
     _, settings = open_project(results=results or context.obj)
     if not settings.store.is_dir():

@@ -33,12 +33,13 @@ def bisect(
 
     Example: gradmark bisect v1.0 main --op soft_rank -i cpp
     """
-    from gradmark.loading.revisions import Repository
-    from gradmark.loading.selection import Selection
-    from gradmark.loading.suites import read_suites
-    from gradmark.presentation import console, units
-    from gradmark.workflows.bisect import start_bisection
-    from gradmark.workflows.sides import Sides, label_of
+    from gradmark.compare.bisect import start_bisection
+    from gradmark.compare.checkouts import Sides, label_of
+    from gradmark.config.filters import Selection
+    from gradmark.config.suites import read_suites
+    from gradmark.project.revisions import Repository
+    from gradmark.report import units
+    from gradmark.report.terminal import console
 
     project, settings = open_project(
         build=build, threshold=threshold, compare_budget=budget, timeout=timeout

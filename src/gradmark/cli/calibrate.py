@@ -8,7 +8,7 @@ from typer import Option
 from gradmark.cli import options
 from gradmark.cli.context import open_project
 from gradmark.cli.output import print_json
-from gradmark.vocabulary.errors import GradmarkError
+from gradmark.model.errors import GradmarkError
 
 
 def calibrate(
@@ -28,8 +28,8 @@ def calibrate(
 
     Example: gradmark calibrate --trials 40
     """
-    from gradmark.presentation import calibration, console
-    from gradmark.workflows import calibrate as workflow
+    from gradmark.compare import calibrate as workflow
+    from gradmark.report.terminal import calibration, console
 
     _, settings = open_project(threshold=threshold, compare_budget=budget)
     if any(percent % 5 for percent in extra or ()):

@@ -9,7 +9,7 @@ from gradmark.cli import options
 from gradmark.cli.context import open_project
 from gradmark.cli.exit_codes import exit_code
 from gradmark.cli.output import print_json
-from gradmark.vocabulary.errors import GradmarkError, unknown
+from gradmark.model.errors import GradmarkError, unknown
 
 
 def check(
@@ -35,14 +35,15 @@ def check(
 
     Example: gradmark check soft_rank -i cpp
     """
-    from gradmark.execution.examiner import probe_names
-    from gradmark.execution.interpreters import Interpreters
-    from gradmark.loading.axes import parse_device
-    from gradmark.loading.machine import usable_cpus
-    from gradmark.presentation import console, reviews, run_table
-    from gradmark.workflows import targets as chooser
-    from gradmark.workflows.check import Checker
-    from gradmark.workflows.plan import prepare
+    from gradmark.model.axes import parse_device
+    from gradmark.report import wording
+    from gradmark.report.terminal import console, reviews
+    from gradmark.runner import targets as chooser
+    from gradmark.runner.check import Checker
+    from gradmark.runner.plan import prepare
+    from gradmark.system.hardware import usable_cpus
+    from gradmark.workers.parent.fork_server_pool import Interpreters
+    from gradmark.workers.parent.probing import probe_names
 
     project, settings = open_project(timeout=timeout, seed=seed)
     try:
@@ -81,5 +82,5 @@ def check(
             for review in results
         )
     else:
-        console.say(run_table.tally((review.status for review in results), "implementation"))
+        console.say(wording.tally_statuses((review.status for review in results), "implementation"))
     raise Exit(exit_code(results, strict))

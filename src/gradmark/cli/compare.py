@@ -8,10 +8,10 @@ from gradmark.cli import options
 from gradmark.cli.context import open_project
 from gradmark.cli.exit_codes import ExitCode, exit_code
 from gradmark.cli.output import print_json
-from gradmark.vocabulary.errors import GradmarkError
+from gradmark.model.errors import GradmarkError
 
 if TYPE_CHECKING:
-    from gradmark.vocabulary.comparisons import Contrast
+    from gradmark.model.comparisons import Contrast
 
 
 def compare(
@@ -42,12 +42,12 @@ def compare(
 
     Example: gradmark compare main --suite quick
     """
-    from gradmark.loading.revisions import Repository
-    from gradmark.loading.selection import Selection
-    from gradmark.loading.suites import read_suites
-    from gradmark.presentation import console
-    from gradmark.workflows.compare import both_sides, compare_sides
-    from gradmark.workflows.sides import Sides, cases_on_either, label_of
+    from gradmark.compare.checkouts import Sides, cases_on_either, label_of
+    from gradmark.compare.revisions import both_sides, compare_sides
+    from gradmark.config.filters import Selection
+    from gradmark.config.suites import read_suites
+    from gradmark.project.revisions import Repository
+    from gradmark.report.terminal import console
 
     project, settings = open_project(
         build=build,
@@ -84,10 +84,10 @@ def diff(
 
     Example: gradmark diff latest~1 latest
     """
-    from gradmark.loading.run_names import find_run
-    from gradmark.loading.store import stored_runs
-    from gradmark.presentation import console
-    from gradmark.workflows.compare import compare_runs
+    from gradmark.compare.revisions import compare_runs
+    from gradmark.report.terminal import console
+    from gradmark.store.run_names import find_run
+    from gradmark.store.runs import stored_runs
 
     project, settings = open_project(threshold=threshold, results=results)
     options.require_report_paths(report)
@@ -100,16 +100,16 @@ def diff(
 
 
 def _conclude(contrast: "Contrast", reports: list[str] | None, json: bool) -> None:
-    from gradmark.presentation.comparison_table import show_contrast
-    from gradmark.presentation.console import warn
-    from gradmark.vocabulary.comparisons import Verdict, is_vacuous
+    from gradmark.model.comparisons import Verdict, is_vacuous
+    from gradmark.report.terminal.comparison_table import show_contrast
+    from gradmark.report.terminal.console import warn
 
     if json:
         print_json(row.to_json() for row in contrast.comparisons)
     else:
         show_contrast(contrast)
     if reports:
-        from gradmark.workflows.reporting import report_on_contrast, write_reports
+        from gradmark.report.gather import report_on_contrast, write_reports
 
         write_reports(report_on_contrast(contrast), reports)
     own = [row.verdict for row in contrast.comparisons if not row.third_party]

@@ -9,10 +9,10 @@ def doctor(json: options.Json = False) -> None:
 
     Example: gradmark doctor
     """
-    from gradmark.execution.discovery import survey
-    from gradmark.execution.interpreters import Interpreters
-    from gradmark.presentation.console import say
-    from gradmark.workflows.doctor import observe
+    from gradmark.report.terminal.console import say
+    from gradmark.system.doctor import observe
+    from gradmark.workers.parent.discovery import survey
+    from gradmark.workers.parent.fork_server_pool import Interpreters
 
     with Interpreters(1) as interpreters:
         environment, _ = survey(interpreters, [])

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from enum import IntEnum
 from typing import Protocol
 
-from gradmark.vocabulary.records import Status
+from gradmark.model.records import Status
 
 
 class ExitCode(IntEnum):

@@ -7,7 +7,7 @@ from typer import Option
 
 from gradmark.cli import options
 from gradmark.cli.context import open_project
-from gradmark.vocabulary.errors import GradmarkError, unknown
+from gradmark.model.errors import GradmarkError, unknown
 
 FORMATS = ("pytest-benchmark", "csv")
 
@@ -26,10 +26,11 @@ def export(
 
     Example: gradmark export --out benchmarks.json
     """
-    from gradmark.loading.files import write_text
-    from gradmark.loading.run_names import find_run
-    from gradmark.loading.store import readable, stored_runs
-    from gradmark.presentation import console, exports
+    from gradmark.formats import exports
+    from gradmark.report.terminal import console
+    from gradmark.store.run_names import find_run
+    from gradmark.store.runs import readable, stored_runs
+    from gradmark.system.files import write_text
 
     project, settings = open_project(results=results)
     implied = "csv" if every or (out or "").casefold().endswith(".csv") else FORMATS[0]

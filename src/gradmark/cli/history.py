@@ -7,7 +7,7 @@ from typer import Argument, Option
 from gradmark.cli import options
 from gradmark.cli.context import open_project
 from gradmark.cli.output import print_json
-from gradmark.vocabulary.errors import GradmarkError, unknown
+from gradmark.model.errors import GradmarkError, unknown
 
 NIGHTS_LISTED = 20
 
@@ -29,12 +29,12 @@ def history(
 
     Example: gradmark history soft_rank -i cpp
     """
-    from gradmark.analysis.steps import detect_steps
-    from gradmark.loading.selection import Selection
-    from gradmark.loading.series import read_series
-    from gradmark.loading.store import stored_runs
-    from gradmark.presentation import console, history_table
-    from gradmark.vocabulary.comparisons import METRICS
+    from gradmark.config.filters import Selection
+    from gradmark.model.comparisons import METRICS
+    from gradmark.report.terminal import console, history_table
+    from gradmark.stats.steps import detect_steps
+    from gradmark.store.runs import stored_runs
+    from gradmark.store.series import read_series
 
     if metric not in METRICS:
         raise GradmarkError(unknown("metric", metric, METRICS))

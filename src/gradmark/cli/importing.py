@@ -9,7 +9,7 @@ from gradmark.cli import options
 from gradmark.cli.context import open_project
 from gradmark.cli.exit_codes import ExitCode
 from gradmark.cli.output import print_json
-from gradmark.vocabulary.errors import GradmarkError
+from gradmark.model.errors import GradmarkError
 
 
 def import_results(
@@ -24,9 +24,10 @@ def import_results(
 
     Example: gradmark import .benchmarks
     """
-    from gradmark.loading.importers import TOOLS
-    from gradmark.presentation import console, units
-    from gradmark.workflows.importing import Importing
+    from gradmark.formats.importers import TOOLS
+    from gradmark.formats.importing import Importing
+    from gradmark.report import units
+    from gradmark.report.terminal import console
 
     _, settings = open_project(results=results)
     outcomes, said = [], set()

@@ -8,8 +8,8 @@ def init() -> None:
 
     Example: gradmark init && gradmark run
     """
-    from gradmark.loading.scaffold import scaffold
-    from gradmark.presentation.console import say
+    from gradmark.config.scaffold import scaffold
+    from gradmark.report.terminal.console import say
 
     for verb, name in scaffold(Path.cwd()):
         say((f"{verb:>9} ", "dim" if verb == "kept" else "green"), name)

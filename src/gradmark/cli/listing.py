@@ -10,9 +10,9 @@ def list_ops(timeout: options.Timeout = None, json: options.Json = False) -> Non
 
     Example: gradmark list --json
     """
-    from gradmark.execution.discovery import discover
-    from gradmark.execution.interpreters import Interpreters
-    from gradmark.presentation import console, listing
+    from gradmark.report.terminal import console, listing
+    from gradmark.workers.parent.discovery import discover
+    from gradmark.workers.parent.fork_server_pool import Interpreters
 
     project, settings = open_project(timeout=timeout)
     with Interpreters(1) as interpreters:

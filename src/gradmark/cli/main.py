@@ -11,7 +11,7 @@ from typing import Annotated
 from typer import Exit, Option, Typer
 
 import gradmark
-from gradmark.vocabulary.errors import GradmarkError
+from gradmark.model.errors import GradmarkError
 
 COMMANDS = {
     "init": "init:init",
@@ -87,7 +87,7 @@ def main() -> None:
         build_app(next((word for word in sys.argv[1:] if word != "--"), None))(prog_name="gradmark")
     except (GradmarkError, OSError) as error:  # such as a full disk under a temporary folder
         from gradmark.cli.exit_codes import ExitCode
-        from gradmark.presentation.console import say
+        from gradmark.report.terminal.console import say
 
         say(("error: ", "bold red"), str(error), stderr=True)
         sys.exit(ExitCode.BAD_INPUT)

@@ -9,11 +9,11 @@ from gradmark.cli import options
 from gradmark.cli.context import open_project
 from gradmark.cli.exit_codes import ExitCode
 from gradmark.cli.output import print_json
-from gradmark.vocabulary.errors import GradmarkError
-from gradmark.vocabulary.records import Status
+from gradmark.model.errors import GradmarkError
+from gradmark.model.records import Status
 
 if TYPE_CHECKING:
-    from gradmark.workflows.nightly import Night
+    from gradmark.nightly.night import Night
 
 
 def nightly(
@@ -34,16 +34,17 @@ def nightly(
 
     Example: GRADMARK_NOTIFY=slack://... gradmark nightly
     """
-    from gradmark.loading.alert_log import AlertLog
-    from gradmark.loading.files import write_text
-    from gradmark.loading.secrets import notification_urls, redacted
-    from gradmark.loading.store_lock import store_to_itself
-    from gradmark.loading.suites import read_suites
-    from gradmark.presentation.console import progress_bar, warn
-    from gradmark.presentation.junit import junit_xml
-    from gradmark.workflows import nightly as workflow
-    from gradmark.workflows import notify, reporting
-    from gradmark.workflows.sharing import connected
+    from gradmark.config.suites import read_suites
+    from gradmark.nightly import night as workflow
+    from gradmark.nightly import notify
+    from gradmark.report import gather
+    from gradmark.report.junit import junit_xml
+    from gradmark.report.terminal.console import progress_bar, warn
+    from gradmark.runner.dispatch import connected
+    from gradmark.store.alert_log import AlertLog
+    from gradmark.store.lock import store_to_itself
+    from gradmark.system.files import write_text
+    from gradmark.system.secrets import notification_urls, redacted
 
     try:
         project, settings = open_project(
@@ -68,18 +69,19 @@ def nightly(
         _show(night, paths)
     for notice in night.notes.notices:
         warn(notice)
-    page = reporting.report_on_store(settings, project.root, night.run.header.run_id, warn)
-    reporting.write_reports(page, paths)
+    page = gather.report_on_store(settings, project.root, night.run.header.run_id, warn)
+    gather.write_reports(page, paths)
     if summary := os.environ.get("GITHUB_STEP_SUMMARY"):
-        reporting.append_summary(page, summary)
+        gather.append_summary(page, summary)
     if junit:
         write_text(junit, junit_xml(night.run, night.notes.alerts))
     raise Exit(_exit_code(night))
 
 
 def _show(night: "Night", reports: list[str]) -> None:
-    from gradmark.presentation import alerts, comparison_table, reviews, run_table, units
-    from gradmark.presentation.console import say
+    from gradmark.report import units, wording
+    from gradmark.report.terminal import alerts, reviews, run_table
+    from gradmark.report.terminal.console import say
 
     run_table.show_measurements(night.run.measurements)
     for review in night.notes.reviews:
@@ -88,9 +90,9 @@ def _show(night: "Night", reports: list[str]) -> None:
     alerts.show_alerts(night.notes.alerts)
     for alert in night.closed:
         say(("closed ", "green"), f"{alert.id}  {alert.case}")
-    say(run_table.tally((each.status for each in night.run.measurements), "case"))
+    say(wording.tally_statuses((each.status for each in night.run.measurements), "case"))
     if night.notes.comparisons:
-        say(f"Against the baseline, {comparison_table.tally(night.notes.comparisons)}")
+        say(f"Against the baseline, {wording.tally_verdicts(night.notes.comparisons)}")
     say(f"{units.count(len(night.notes.alerts), 'open alert')}. Report: {', '.join(reports)}")
 
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from gradmark.vocabulary.errors import GradmarkError
+from gradmark.model.errors import GradmarkError
 
 
 def _filter(*names: str, metavar: str, help: str) -> Any:

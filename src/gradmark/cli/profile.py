@@ -10,7 +10,7 @@ from gradmark.cli import options
 from gradmark.cli.context import open_project
 from gradmark.cli.exit_codes import ExitCode
 from gradmark.cli.output import print_json
-from gradmark.vocabulary.errors import GradmarkError
+from gradmark.model.errors import GradmarkError
 
 
 def profile(
@@ -43,12 +43,12 @@ def profile(
 
     Example: gradmark profile softsign --shape 64x64 -i eager -i cpp
     """
-    from gradmark.execution.protocol import CaseError
-    from gradmark.loading import traces
-    from gradmark.loading.alert_log import AlertLog
-    from gradmark.loading.selection import Selection
-    from gradmark.presentation import console, profile_table
-    from gradmark.workflows import profile as workflow
+    from gradmark.config.filters import Selection
+    from gradmark.profiling import profile as workflow
+    from gradmark.profiling import traces
+    from gradmark.report.terminal import console, profile_table
+    from gradmark.store.alert_log import AlertLog
+    from gradmark.workers.protocol import CaseError
 
     project, settings = open_project(build=build, timeout=timeout, results=results)
     if head and not base:

@@ -23,11 +23,11 @@ def report(
 
     Example: gradmark report --out report.html
     """
-    from gradmark.loading.run_names import find_run
-    from gradmark.loading.store import stored_runs
-    from gradmark.presentation.console import say, warn
-    from gradmark.workflows import reporting
-    from gradmark.workflows.compare import compare_runs
+    from gradmark.compare.revisions import compare_runs
+    from gradmark.report import gather
+    from gradmark.report.terminal.console import say, warn
+    from gradmark.store.run_names import find_run
+    from gradmark.store.runs import stored_runs
 
     project, settings = open_project(results=results)
     paths = [out or str(settings.store / "report.html")]
@@ -35,8 +35,8 @@ def report(
     if against:
         runs = stored_runs(settings.store, warn)
         old, new = (find_run(runs, name, project.root).read() for name in (against, run))
-        page = reporting.report_on_contrast(compare_runs(old, new, settings))
+        page = gather.report_on_contrast(compare_runs(old, new, settings))
     else:
-        page = reporting.report_on_store(settings, project.root, run, warn)
-    reporting.write_reports(page, paths)
+        page = gather.report_on_store(settings, project.root, run, warn)
+    gather.write_reports(page, paths)
     say(f"Wrote {paths[0]}")

@@ -8,14 +8,14 @@ from gradmark.cli import options
 from gradmark.cli.context import open_project
 from gradmark.cli.exit_codes import exit_code
 from gradmark.cli.output import print_json
-from gradmark.vocabulary.errors import GradmarkError
+from gradmark.model.errors import GradmarkError
 
 if TYPE_CHECKING:
     from pathlib import Path
 
-    from gradmark.loading.run_writer import RunWriter
-    from gradmark.vocabulary.records import Run
-    from gradmark.workflows.plan import Plan
+    from gradmark.model.records import Run
+    from gradmark.runner.plan import Plan
+    from gradmark.store.run_writer import RunWriter
 
 
 def run(
@@ -52,15 +52,15 @@ def run(
 
     Example: gradmark run sorting --op soft_rank --shape 128x1000
     """
-    from gradmark.execution.interpreters import Interpreters
-    from gradmark.loading.selection import Selection
-    from gradmark.loading.shards import parse_shard
-    from gradmark.loading.store import StoredRun
-    from gradmark.loading.suites import read_suites
-    from gradmark.presentation import console
-    from gradmark.workflows import starting
-    from gradmark.workflows.plan import prepare
-    from gradmark.workflows.sharing import connected
+    from gradmark.config.filters import Selection
+    from gradmark.config.suites import read_suites
+    from gradmark.report.terminal import console
+    from gradmark.runner import start
+    from gradmark.runner.dispatch import connected
+    from gradmark.runner.plan import prepare
+    from gradmark.runner.shards import parse_shard
+    from gradmark.store.runs import StoredRun
+    from gradmark.workers.parent.fork_server_pool import Interpreters
 
     project, settings = open_project(
         budget=budget,
@@ -70,7 +70,7 @@ def run(
         l2=l2,
         results=results,
     )
-    order = starting.Order(
+    order = start.Order(
         read_suites(project, suites or []),
         bool(suites),
         Selection(op, implementation, shape, dtype, device, threads, param),
@@ -84,9 +84,9 @@ def run(
         for broken in plan.catalogue.broken:
             console.warn(str(broken))
         if dry_run:
-            return _list_cases(starting.planned(plan, order)[0], json)
+            return _list_cases(start.planned(plan, order)[0], json)
         plan, target = (
-            starting.resume(plan, order, console.warn) if resume else starting.start(plan, order)
+            start.resume(plan, order, console.warn) if resume else start.start(plan, order)
         )
         if order.shard and not plan.cases:
             console.warn(f"shard {shard} is empty: there are fewer points than shards")
@@ -96,7 +96,7 @@ def run(
 
 
 def _list_cases(plan: "Plan", json: bool) -> None:
-    from gradmark.presentation.listing import show_cases
+    from gradmark.report.terminal.listing import show_cases
 
     if json:
         print_json(case.to_json() for case in plan.cases)
@@ -105,8 +105,8 @@ def _list_cases(plan: "Plan", json: bool) -> None:
 
 
 def _measure(plan: "Plan", writer: "RunWriter") -> "Run":
-    from gradmark.presentation import console
-    from gradmark.workflows import run as workflow
+    from gradmark.report.terminal import console
+    from gradmark.runner import run as workflow
 
     try:
         with writer, console.progress_bar(len(plan.cases) - len(writer.earlier)) as progress:
@@ -117,8 +117,9 @@ def _measure(plan: "Plan", writer: "RunWriter") -> "Run":
 
 
 def _show(done: "Run", folder: "Path", json: bool) -> None:
-    from gradmark.loading.rows import to_summary
-    from gradmark.presentation import console, run_table
+    from gradmark.report import wording
+    from gradmark.report.terminal import console, run_table
+    from gradmark.store.rows import to_summary
 
     if json:
         print_json(
@@ -132,5 +133,5 @@ def _show(done: "Run", folder: "Path", json: bool) -> None:
         )
     else:
         run_table.show_measurements(done.measurements)
-        tally = run_table.tally((each.status for each in done.measurements), "case")
+        tally = wording.tally_statuses((each.status for each in done.measurements), "case")
         console.say(f"{tally}. Saved in {folder}")

@@ -6,10 +6,10 @@ from typing import Any
 
 import pytest
 
-from gradmark.loading.extras import import_extra
+from gradmark.model.case import Case
+from gradmark.model.errors import GradmarkError
 from gradmark.pytest_plugin.measuring import ProjectSession
-from gradmark.vocabulary.case import Case
-from gradmark.vocabulary.errors import GradmarkError
+from gradmark.system.extras import import_extra
 
 _SESSION = pytest.StashKey[ProjectSession]()
 

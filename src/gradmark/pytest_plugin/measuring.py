@@ -6,21 +6,21 @@ from typing import Any
 
 import pytest
 
-from gradmark.execution.in_process import InProcessContender, borrowed_process, numba_threads
-from gradmark.execution.interpreters import Interpreters
-from gradmark.execution.protocol import CaseError
-from gradmark.loading.headers import in_process_header
-from gradmark.loading.project import Project
-from gradmark.loading.registry import enter_project, find_op
-from gradmark.loading.run_writer import write_run
-from gradmark.loading.settings import read_settings
-from gradmark.loading.suites import expand, read_suites
-from gradmark.presentation.exports import benchmark_params, extra_info
-from gradmark.vocabulary.case import Case
-from gradmark.vocabulary.errors import GradmarkError
-from gradmark.vocabulary.op import Op
-from gradmark.vocabulary.records import Measurement, Run, Status
-from gradmark.workflows.plan import prepare
+from gradmark.config.settings import read_settings
+from gradmark.config.suites import expand, read_suites
+from gradmark.formats.exports import benchmark_params, extra_info
+from gradmark.model.case import Case
+from gradmark.model.errors import GradmarkError
+from gradmark.model.op import Op
+from gradmark.model.records import Measurement, Run, Status
+from gradmark.project.layout import Project
+from gradmark.project.registry import enter_project, find_op
+from gradmark.runner.plan import prepare
+from gradmark.store.headers import in_process_header
+from gradmark.store.run_writer import write_run
+from gradmark.workers.in_process import InProcessContender, borrowed_process, numba_threads
+from gradmark.workers.parent.fork_server_pool import Interpreters
+from gradmark.workers.protocol import CaseError
 
 
 class ProjectSession:

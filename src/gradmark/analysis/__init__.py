@@ -1,1 +1,0 @@
-"""Statistics over samples. Nothing here knows where they came from."""

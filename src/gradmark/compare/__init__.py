@@ -1,0 +1,1 @@
+"""Two revisions or two runs: pairing, comparing, bisecting and calibrating."""

@@ -1,0 +1,123 @@
+"""Finds the first bad commit for a case, by pairing each candidate with the good one."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from gradmark.compare.checkouts import Sides, cases_on_either, label_of
+from gradmark.compare.pairing import Pairing, judge_for, pair
+from gradmark.compare.revisions import both_sides, compare_sides
+from gradmark.config.filters import Selection
+from gradmark.config.suites import Suite
+from gradmark.model.case import Case
+from gradmark.model.comparisons import STATUS, Comparison, Verdict
+from gradmark.model.errors import GradmarkError
+from gradmark.model.records import Status
+from gradmark.project.git import GitError, git
+from gradmark.project.revisions import Repository, RevisionBuildError
+from gradmark.runner.check import review_plan
+from gradmark.runner.plan import Plan
+from gradmark.runner.progress import ProgressBar
+
+Mark = Literal["good", "bad", "skipped"]
+_NEVER = 1e6  # a threshold that no change reaches
+
+
+@dataclass(frozen=True)
+class Bisection:
+    sides: Sides
+    good: str
+    bad: str
+    base: Plan  # at the good commit
+    symptom: Comparison  # of the bad commit with the good one
+    bad_status: Status
+    prepare: Callable[[Plan, Sequence[Case]], Plan]  # all that it takes to see the symptom
+
+    def narrow_down(self, report: Callable[[str, Mark, str], None]) -> list[str]:
+        """The commits that may be the first bad one: one, unless some cannot be judged."""
+        top, goods, bad, skipped = self.sides.repository.top, [self.good], self.bad, set()
+        while True:
+            # In the order of how evenly each would split the rest.
+            listed = git(top, "rev-list", "--bisect-all", bad, "--not", *goods)
+            others = [x for x in (line.split()[0] for line in listed.splitlines()) if x != bad]
+            commit = next((each for each in others if each not in skipped), None)
+            if commit is None:
+                return [bad, *others]
+            mark, why = self._try(commit)
+            report(commit, mark, why)
+            if mark == "good":
+                goods.append(commit)
+            elif mark == "bad":
+                bad = commit
+            else:
+                skipped.add(commit)
+
+    @property
+    def _halfway(self) -> float:
+        return self.symptom.interval.ratio**0.5 - 1 if self.symptom.interval else _NEVER
+
+    def _try(self, commit: str) -> tuple[Mark, str]:
+        case, wanted = self.symptom.case, self.symptom.metric
+        judge = replace(  # only the metric in question should cost samples
+            judge_for(self.base, 1),
+            thresholds=lambda _, metric: self._halfway if metric == wanted else _NEVER,
+        )
+        try:
+            with self.sides.open(commit, self.base.interpreters) as plan:
+                return self._mark(pair(self.base, self.prepare(plan, [case]), case, judge))
+        except RevisionBuildError as error:
+            return "skipped", str(error).partition("\n")[0]
+
+    def _mark(self, pairing: Pairing) -> tuple[Mark, str]:
+        symptom, status = self.symptom, pairing.new.status
+        if symptom.metric == STATUS and (status.is_correct or status is self.bad_status):
+            return "good" if status.is_correct else "bad", status
+        row = next((each for each in pairing.comparisons if each.metric == symptom.metric), None)
+        if row is None or row.interval is None or symptom.interval is None:
+            return "skipped", f"{status}: {pairing.new.reason}".partition("\n")[0]
+        ratio = f"{row.interval.ratio:.3g}×"
+        could_be_either = row.interval.low <= 1 and row.interval.high >= symptom.interval.low
+        if row.verdict is Verdict.INCONCLUSIVE and could_be_either:
+            return "skipped", f"{ratio}, too noisy to tell"
+        return "bad" if row.interval.ratio > 1 + self._halfway else "good", ratio
+
+
+@contextmanager
+def start_bisection(
+    sides: Sides,
+    good: str,
+    bad: str,
+    suites: list[Suite],
+    selection: Selection,
+    with_probes: bool,
+    bar: ProgressBar,
+) -> Iterator[Bisection]:
+    """Compares the two ends, and follows what regressed most."""
+    good, bad = sides.repository.resolve(good), sides.repository.resolve(bad)
+    _require_ancestor(sides.repository, good, bad)
+
+    def prepare(plan: Plan, cases: Sequence[Case]) -> Plan:
+        plan = plan.with_cases(cases)
+        return replace(plan, reviews=review_plan(plan, bar)) if with_probes else plan
+
+    with both_sides(sides, good, bad) as plans:
+        cases = cases_on_either(plans, suites, selection)
+        base, head = (prepare(plan, cases) for plan in plans)
+        contrast = compare_sides(base, head, cases, (good, bad), bar)
+        regressed = [row for row in contrast.comparisons if row.verdict is Verdict.REGRESSED]
+        if not regressed:
+            raise GradmarkError(f"nothing regressed from {label_of(good)} to {label_of(bad)}")
+        worst = min(regressed, key=lambda row: (row.third_party, row.metric != STATUS, row.urgency))
+        status = next(each.status for each in contrast.measurements if each.case == worst.case)
+        yield Bisection(sides, good, bad, base, worst, status, prepare)
+
+
+def _require_ancestor(repository: Repository, good: str, bad: str) -> None:
+    try:
+        git(repository.top, "merge-base", "--is-ancestor", good, bad)
+    except GitError:
+        hint = ", or this shallow clone cannot tell" if repository.is_shallow else ""
+        raise GradmarkError(
+            f"{label_of(good)} is not an ancestor of {label_of(bad)}{hint}"
+        ) from None

@@ -1,0 +1,111 @@
+"""Two measurements of a case, metric by metric."""
+
+import math
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from gradmark.model.case import Case
+from gradmark.model.comparisons import ERRORS, SIZES, STATUS, TIMES, Comparison, Verdict
+from gradmark.model.dtypes import EPSILON
+from gradmark.model.records import Interval, Measurement, Run, Status, absent
+from gradmark.stats.intervals import Estimate, estimate_paired, estimate_unpaired, robust_spread
+from gradmark.stats.verdict import detectable, level_for_one_look, verdict
+
+Thresholds = Callable[[Case, str], float]  # from a case and a metric
+BOOKKEEPING_BYTES = 8192  # Python's and autograd's own allocations vary by less than this
+ROUNDING = 2  # in units of the dtype's epsilon: any error below this is as good as any other
+
+
+@dataclass(frozen=True)
+class Judge:
+    thresholds: Thresholds
+    level: float  # the chance that one interval misses
+    drift: float | None = None  # the spread between unpaired runs; None for processes in pairs
+
+    def compare(self, old: Measurement, new: Measurement) -> list[Comparison]:
+        rows = [] if old.status.is_correct and new.status.is_correct else [_of_status(old, new)]
+        for metric, phase in TIMES.items():
+            before, after = old.median_s(phase), new.median_s(phase)
+            if before and after:
+                if self.drift is None:
+                    estimate = estimate_paired(new.processes, old.processes, phase)
+                else:
+                    sides = new.observations_s(phase), old.observations_s(phase)
+                    estimate = estimate_unpaired(*sides, self.drift)
+                rows.append(self.of_estimate(new.case, metric, estimate, before, after))
+        for metric in (*SIZES, *ERRORS):
+            before, after = getattr(old, metric), getattr(new, metric)
+            if before is not None and after is not None:
+                rows.append(self.of_values(new.case, metric, before, after))
+        return [replace(row, third_party=new.third_party or old.third_party) for row in rows]
+
+    def of_estimate(
+        self, case: Case, metric: str, estimate: Estimate, old: float, new: float
+    ) -> Comparison:
+        return self._row(case, metric, estimate.interval(self.level), old, new)
+
+    def of_values(self, case: Case, metric: str, old: float, new: float) -> Comparison:
+        """For memory and errors, which come out the same every time."""
+        ratio = _exact_ratio(case, metric, old, new)
+        return self._row(case, metric, Interval(ratio, ratio, ratio), old, new)
+
+    def _row(
+        self, case: Case, metric: str, interval: Interval, old: float, new: float
+    ) -> Comparison:
+        threshold = self.thresholds(case, metric)
+        found = verdict(interval, threshold)
+        limit = detectable(interval, threshold) if found is Verdict.INCONCLUSIVE else None
+        return Comparison(case, metric, found, interval, old, new, limit)
+
+
+def diff_runs(old: Run, new: Run, thresholds: Thresholds, drift: float) -> list[Comparison]:
+    before, after = ({each.case: each for each in run.measurements} for run in (old, new))
+    both = [(before[case], after[case]) for case in after if case in before]
+    shared = [pair for pair in both if old.machine_of(pair[0]) == new.machine_of(pair[1])]
+    moved = {each.case for each, _ in both} - {each.case for each, _ in shared}
+    judge = Judge(thresholds, level_for_one_look(len(TIMES) * len(shared)), _drift(shared, drift))
+    rows = [
+        row
+        for case in before | after
+        for row in judge.compare(before.get(case, absent(case)), after.get(case, absent(case)))
+    ]
+    return [
+        replace(row, verdict=Verdict.INCOMPARABLE, detectable=None, reason="another machine")
+        if row.metric in TIMES and row.case in moved
+        else row
+        for row in rows
+    ]
+
+
+def _drift(pairs: Sequence[tuple[Measurement, Measurement]], least: float) -> float:
+    """With many cases, their scatter shows how far this machine really drifts."""
+    times = [(old.median_s("total"), new.median_s("total")) for old, new in pairs]
+    ratios = [math.log(new / old) for old, new in times if old and new]
+    if len(ratios) < 10:
+        return least
+    centre = statistics.median(ratios)
+    return max(least, robust_spread([ratio - centre for ratio in ratios]))
+
+
+def _exact_ratio(case: Case, metric: str, old: float, new: float) -> float:
+    if metric in SIZES:
+        return 1.0 if abs(new - old) <= BOOKKEEPING_BYTES else max(new, 1) / max(old, 1)
+    floor = ROUNDING * EPSILON.get(case.dtype, EPSILON["float32"])
+    return min(max(new, floor), 1e100) / min(max(old, floor), 1e100)
+
+
+def _of_status(old: Measurement, new: Measurement) -> Comparison:
+    found = Verdict.INCOMPARABLE
+    if (
+        Status.SKIPPED not in (old.status, new.status)
+        and old.status.is_correct != new.status.is_correct
+    ):
+        found = Verdict.IMPROVED if new.status.is_correct else Verdict.REGRESSED
+    sides = (("old", old), ("new", new))
+    reason = "; ".join(
+        f"{name} is {side.status}: {side.reason}"
+        for name, side in sides
+        if not side.status.is_correct
+    )
+    return Comparison(new.case, STATUS, found, reason=reason)

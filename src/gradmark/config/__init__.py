@@ -1,0 +1,1 @@
+"""What users write or type: settings, suites, filters and thresholds."""

@@ -1,0 +1,70 @@
+"""`[tool.gradmark]` in the project's pyproject.toml."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, ByteSize, Field, TypeAdapter
+
+from gradmark.config.thresholds import parse_overrides, parse_share, threshold_for
+from gradmark.config.toml_files import Table, read_toml, validate
+from gradmark.model.case import Case
+from gradmark.project.layout import Project
+
+Share = Annotated[float, BeforeValidator(parse_share)]
+Seconds = Annotated[float, Field(gt=0, le=10**6)]
+AnyCase = BeforeValidator(
+    lambda given: given.strip().casefold() if isinstance(given, str) else given
+)
+
+
+def _parse_bytes(given: object) -> int | None:
+    if given is None:
+        return None
+    try:
+        size = int(TypeAdapter(ByteSize).validate_python(given))
+    except (ValueError, OverflowError):
+        size = 0
+    if not 10**6 <= size < 2**62:
+        raise ValueError(f'expected a size of at least 1 MB, such as "8GB", not {given!r:.60}')
+    return size
+
+
+class Settings(Table):
+    results: str = "results"
+    machine: str | None = None
+    timeout: Seconds = 120.0
+    budget: Seconds = 0.45
+    interpreters: Annotated[int, Field(ge=1, le=16)] = 3
+    allocator: Annotated[Literal["pinned", "system"], AnyCase] = "pinned"
+    l2: Annotated[Literal["flush", "warm"], AnyCase] = "flush"
+    memory_limit: Annotated[int | None, BeforeValidator(_parse_bytes)] = None
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    build: str | None = None
+    compare_budget: Seconds = 6.0
+    threshold: Share = 0.03
+    thresholds: Annotated[dict[str, Any], BeforeValidator(parse_overrides)] = Field(default={})
+    drift: Share = 0.1
+
+    def threshold_for(self, case: Case, metric: str) -> float:
+        return threshold_for(case.op, metric, self.thresholds, self.threshold)
+
+    @property
+    def store(self) -> Path:
+        return Path(self.results).expanduser()
+
+
+def settings_table(pyproject: Path) -> object:
+    """`[tool.gradmark]`, in any letter case; None if there is none."""
+    document = read_toml(pyproject, pyproject.name) if pyproject.exists() else {}
+    tools = (x for key, x in document.items() if key.casefold() == "tool" and isinstance(x, dict))
+    found = (x for table in tools for key, x in table.items() if key.casefold() == "gradmark")
+    return next(found, None)
+
+
+def read_settings(project: Project, **options: object) -> Settings:
+    """The project's settings, under the command-line options that were given."""
+    path = project.root / "pyproject.toml"
+    table = settings_table(path)
+    settings = validate(Settings, {} if table is None else table, f"{path.name}: [tool.gradmark]")
+    given = {name: value for name, value in options.items() if value is not None}
+    return validate(Settings, settings.model_dump() | given, "options")

@@ -1,0 +1,186 @@
+"""Suite files: read, validated, and expanded into cases before anything runs."""
+
+import itertools
+import math
+import os
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from gradmark.config.toml_files import Table, read_toml, validate
+from gradmark.model.axes import parse_device, parse_shape, whole_number
+from gradmark.model.case import Case, Params, Shape
+from gradmark.model.catalogue import Catalogue
+from gradmark.model.dtypes import dtype_name
+from gradmark.model.errors import GradmarkError, unknown
+from gradmark.project.layout import Project
+
+MAX_CASES = 100_000  # in a sweep, and in all the suites of a command
+MAX_INCLUDE_DEPTH = 16
+MAX_PARAM_NESTING = 8
+# Stands for the implementations of an op whose file does not load.
+UNKNOWN_IMPLEMENTATIONS = "*"
+
+
+def _listed(given: object) -> list[Any]:
+    values = given if isinstance(given, list) else [given]
+    if not values:
+        raise ValueError("an empty list leaves nothing to measure")
+    return values
+
+
+def _each(parse: Callable[[Any], object]) -> BeforeValidator:
+    return BeforeValidator(lambda given: [parse(value) for value in _listed(given)])
+
+
+def _shapes(given: object) -> list[Shape]:
+    values = _listed(given)
+    is_one_shape = all(isinstance(value, int | float) for value in values)
+    are_sizes = all(isinstance(x, int | float) or str(x).strip().isdigit() for x in values)
+    if are_sizes and not is_one_shape and len(values) > 1:
+        raise ValueError(f"{values!r:.60} may be one shape or several; write [8, 9] or [[8], [9]]")
+    return [parse_shape(values)] if is_one_shape else [parse_shape(value) for value in values]
+
+
+def _param(value: object, depth: int = 0) -> object:
+    if depth > MAX_PARAM_NESTING:
+        raise ValueError(f"lists are nested more than {MAX_PARAM_NESTING} deep")
+    if isinstance(value, list):
+        return [_param(item, depth + 1) for item in value]
+    if not isinstance(value, str | int | float):
+        raise ValueError(f"a param is a number, text, a boolean or a list, not {value!r:.60}")
+    return value
+
+
+def _require_few(cases: int) -> None:
+    if cases > MAX_CASES:
+        count = f"{cases:,}" if cases < 10**15 else "so many"
+        raise ValueError(f"{count} cases are more than the limit of {MAX_CASES:,}")
+
+
+class Sweep(Table):
+    op: str
+    shape: Annotated[list[Shape], BeforeValidator(_shapes)]
+    implementations: Annotated[list[str] | None, BeforeValidator(_listed)] = None
+    dtype: Annotated[list[str], _each(dtype_name)] = Field(default=["float32"])
+    device: Annotated[list[str], _each(parse_device)] = Field(default=["cpu"])
+    threads: Annotated[list[Annotated[int, Field(ge=1, le=2**16)]], _each(whole_number)] = Field(
+        default=[1]
+    )
+    params: dict[str, Annotated[list[Any], _each(_param)]] = Field(default={})
+
+    @model_validator(mode="after")
+    def _limit_size(self) -> "Sweep":
+        _require_few(self.points * len(self.implementations or [None]))
+        return self
+
+    @property
+    def points(self) -> int:
+        axes: list[list[Any]] = [self.shape, self.dtype, self.device, self.threads]
+        return math.prod(map(len, [*axes, *self.params.values()]))
+
+    def cases(self, implementations: Iterable[str]) -> Iterator[Case]:
+        params = [
+            Params(dict(zip(self.params, values, strict=True)))
+            for values in itertools.product(*self.params.values())
+        ]
+        axes = (self.shape, self.dtype, self.device, self.threads, params)
+        for *point, implementation in itertools.product(*axes, implementations):
+            yield Case(self.op, implementation, *point)  # type: ignore[arg-type]
+
+
+class SuiteFile(Table):
+    include: Annotated[list[str], BeforeValidator(_listed)] = Field(default=[])
+    sweep: Annotated[list[Sweep], BeforeValidator(_listed)] = Field(default=[])
+
+
+@dataclass(frozen=True)
+class Suite:
+    name: str  # as a command would take it
+    sweeps: tuple[tuple[str, Sweep], ...]  # each with its place, for messages
+
+
+def read_suites(project: Project, names: Iterable[str]) -> list[Suite]:
+    """The named suites. Without names, the project's own, or else `quick`."""
+    names = list(names) or list(project.own_suites()) or ["quick"]
+    paths = [_locate(project, name, project.root) for name in names]
+    known = {path: name for name, path in project.suites().items()}
+    labels = [known.get(path) or project.scrubbed(str(path)) for path in paths]
+    return [
+        Suite(label, tuple(_read_sweeps(project, path, set())))
+        for label, path in zip(labels, paths, strict=True)
+    ]
+
+
+def expand(suites: Iterable[Suite], catalogue: Catalogue) -> list[Case]:
+    """Every case, once, in the order written."""
+    sweeps = dict(itertools.chain.from_iterable(suite.sweeps for suite in suites))
+    names = {place: _implementations(place, sweep, catalogue) for place, sweep in sweeps.items()}
+    total = 0
+    for place, sweep in sweeps.items():
+        try:
+            _require_few(total := total + sweep.points * len(names[place]))
+        except ValueError as error:
+            raise GradmarkError(f"{place}: with this sweep, {error}") from None
+    cases = (sweep.cases(names[place]) for place, sweep in sweeps.items())
+    return list(dict.fromkeys(itertools.chain.from_iterable(cases)))
+
+
+def _locate(project: Project, name: str, folder: Path) -> Path:
+    named = project.suites()
+    if name in named:
+        return named[name]
+    if os.path.isfile(folder / name):  # noqa: PTH113  Path.is_file raises for a very long name.
+        return folder / name
+    for known, path in named.items():
+        if name.casefold() in (known.casefold(), path.name.casefold()):
+            return path
+    if Path(name).name != name:
+        raise GradmarkError(f"{name}: no such suite file")
+    raise GradmarkError(unknown("suite", name, named))
+
+
+def _read_sweeps(
+    project: Project, path: Path, seen: set[Path], depth: int = 0
+) -> Iterator[tuple[str, Sweep]]:
+    if path.resolve() in seen:
+        return
+    seen.add(path.resolve())
+    label = str(path.relative_to(project.root) if path.is_relative_to(project.root) else path)
+    content = validate(SuiteFile, read_toml(path, label), label)
+    if not content.sweep and not content.include:
+        raise GradmarkError(f"{label}: there is no [[sweep]] in this file")
+    if content.include and depth == MAX_INCLUDE_DEPTH:
+        raise GradmarkError(f"{label}: includes are nested more than {MAX_INCLUDE_DEPTH} deep")
+    for name in content.include:
+        try:
+            included = _locate(project, name, path.parent)
+        except GradmarkError as error:
+            raise GradmarkError(f"{label}: include: {error}") from None
+        yield from _read_sweeps(project, included, seen, depth + 1)
+    for number, sweep in enumerate(content.sweep, 1):
+        yield f"{label}: sweep {number}", sweep
+
+
+def _implementations(place: str, sweep: Sweep, catalogue: Catalogue) -> list[str]:
+    """The sweep's implementations, once its names are checked against the catalogue."""
+    if catalogue.broken_home(sweep.op):
+        return sweep.implementations or [UNKNOWN_IMPLEMENTATIONS]
+    op = catalogue.ops.get(sweep.op)
+    if op is None:
+        raise GradmarkError(f"{place}: op: {catalogue.unknown_op(sweep.op)}")
+    for name in sweep.params:
+        if op.known_params is not None and name not in op.known_params:
+            advice = f"the reference and inputs of {op.name!r} have no argument of that name"
+            problem = unknown("param", name, op.known_params, advice)
+            raise GradmarkError(f"{place}: params: {problem}")
+    for name in sweep.implementations or []:
+        if name not in op.implementations and not catalogue.broken_extension(op.name, name):
+            problem = unknown("implementation", name, op.implementations)
+            raise GradmarkError(f"{place}: implementations: {problem}")
+    if not op.implementations:
+        raise GradmarkError(f"{place}: op: {op.name!r} has no implementations")
+    return sweep.implementations or list(op.implementations)

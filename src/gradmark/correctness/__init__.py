@@ -1,0 +1,1 @@
+"""Whether an implementation's values and gradients are right."""

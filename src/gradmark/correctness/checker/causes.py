@@ -1,0 +1,119 @@
+"""Names the likely cause of a wrong result, from its pattern and a few more calls."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from gradmark.correctness.checker.subject import Subject, map_cotangents
+from gradmark.correctness.checker.trial import Fault, NoEvidenceError, RaisedError
+from gradmark.correctness.oracle import Mismatch
+from gradmark.correctness.reference import flatten, largest
+
+
+@dataclass(frozen=True)
+class _Clues:
+    subject: Subject
+    fault: Fault
+    mismatch: Mismatch
+
+    def again(self, change: Callable[[Tensor], Tensor] = torch.clone) -> Tensor:
+        """The tensor at fault, from another call with changed cotangents."""
+        problem, index = self.fault.problem, self.mismatch.position
+        evaluation = self.subject.evaluate(problem, map_cotangents(change, self.fault.cotangents))
+        if self.mismatch.is_gradient:
+            index = len(evaluation.outputs) + problem.differentiated.index(index)
+        return flatten(evaluation, problem)[index]
+
+
+def diagnose(subject: Subject, fault: Fault) -> str | None:
+    if not isinstance(fault.what, Mismatch):
+        return None
+    if not fault.cotangents:
+        return "forward casts, moves or reshapes its result"
+    clues = _Clues(subject, fault, fault.what)
+    for suspect in (_unrepeatable, _cotangent_misused, _from_the_values, _from_the_places):
+        try:
+            if cause := suspect(clues):
+                return cause
+        except (NoEvidenceError, RaisedError):
+            continue
+    cause = f"a wrong formula in {'backward' if fault.what.is_gradient else 'forward'}"
+    is_small = 0 < max(map(largest, fault.problem.variables)) < 0.1
+    return cause + "; at inputs this small, perhaps a missing or misplaced epsilon" * is_small
+
+
+def _are_close(first: Tensor, second: Tensor, share: float = 1e-4) -> bool:
+    return torch.allclose(first, second, 0, share * largest(second), equal_nan=True)
+
+
+def _unrepeatable(clues: _Clues) -> str | None:
+    actual = clues.mismatch.actual
+    first = clues.again() if actual is None else actual.reshape(-1)
+    if not all(_are_close(clues.again(), first) for _ in range(2)):
+        return "the result changes from call to call: uninitialised memory, a race or kept state"
+    return None
+
+
+def _cotangent_misused(clues: _Clues) -> str | None:
+    if not clues.mismatch.is_gradient:
+        return None
+    gradient, scaled = clues.again(), clues.again(lambda g: -3 * g)
+    if not gradient.any():
+        return "backward returns nothing for this input, or the graph is cut by a detach"
+    if _are_close(scaled, gradient):
+        return "backward does not depend on grad_output"
+    # A gradient that has cancelled to rounding noise is not linear either, and that says nothing.
+    is_noise = clues.mismatch.expected is not None and largest(gradient) < 1e-6 * largest(
+        clues.mismatch.expected
+    )
+    is_linear = is_noise or _are_close(scaled, -3 * gradient)
+    if clues.subject.contract != "surrogate" and not is_linear:
+        return "backward is not linear in grad_output, as if it took abs or clipped"
+    uniform = map_cotangents(torch.ones_like, clues.fault.cotangents)
+    problem = clues.fault.problem
+    if clues.again(torch.ones_like).any() and not clues.subject.judge(problem, uniform):
+        return "backward is right only for a uniform grad_output, which it reduces or misroutes"
+    return None
+
+
+def _from_the_values(clues: _Clues) -> str | None:
+    actual, expected = clues.mismatch.actual, clues.mismatch.expected
+    if actual is None or expected is None:
+        return None
+    if not actual[expected.isfinite()].isfinite().all():
+        return "an overflow, a 0/0 or a 0 · inf on the way"
+    factor = float((actual * expected).sum() / (expected * expected).sum())
+    miss = largest(actual - expected)
+    if clues.fault.problem.dtype == torch.float64 and miss < 1e-6 * largest(expected):
+        return "a step or a constant is only as precise as float32"
+    is_a_multiple = actual.numel() > 1 and largest(actual - factor * expected) < 1e-3 * miss
+    if is_a_multiple and 1e-6 < abs(factor) < 1e6:  # beyond that, terms have cancelled
+        return f"it is {factor:.6g} times the true one: a wrong constant or sign"
+    if _are_close(actual.flatten().sort().values, expected.flatten().sort().values, 1e-6):
+        return "the right values are in the wrong places: two axes or indices are mixed up"
+    return None
+
+
+def _from_the_places(clues: _Clues) -> str | None:
+    off = clues.mismatch.off
+    if off is None or off.all() or off.numel() < 8:
+        return None
+    for dim, size in enumerate(off.shape):
+        first = int(off.nonzero()[:, dim].min())
+        if first and off.narrow(dim, first, size - first).double().mean() > 0.9:
+            return f"only indices from {first} in dimension {dim} are off: a tail block or a limit"
+    first = int(off.flatten().nonzero().min())
+    if first and off.flatten()[first:].double().mean() > 0.9:
+        return f"only the last {off.numel() - first:,} elements are off: a tail block or a limit"
+    problem = clues.fault.problem
+    for position, values in zip(problem.differentiated, problem.variables, strict=True):
+        for name, seen in (("{}", values), ("|{}|", values.abs())):
+            if values.shape != off.shape:
+                break
+            low, high = float(seen[off].min()), float(seen[off].max())
+            if off[(seen >= low) & (seen <= high)].double().mean() > 0.9:
+                name = name.format(clues.subject.name_of(position))
+                return f"one branch is wrong: it is off where {name} is {low:.3g} to {high:.3g}"
+    return None

@@ -1,0 +1,156 @@
+"""Finite differences that know their own error, and keep quiet at a kink."""
+
+import itertools
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from gradmark.correctness.checker.precision import single_precision_part
+from gradmark.correctness.checker.trial import Fault
+from gradmark.correctness.oracle import Mismatch, distinct
+from gradmark.correctness.reference import Reference, finite_or_zero, largest, nudge_keeping_ties
+from gradmark.tensors.inputs import call_forward
+
+_FINE_STEPS = (1e-5, 1e-6, 1e-7, 1e-8, 1e-9)
+_COARSE_STEPS = (1e-2, 3e-3, 1e-3, 3e-4, 1e-4)
+_MARGIN = 8  # times a slope's own uncertainty
+_MAX_ELEMENTS = 64  # differenced one by one, to show where a gradient is off
+
+
+@dataclass(frozen=True)
+class _Slope:
+    value: float
+    uncertainty: float
+
+    def rules_out(self, claimed: float, size: float) -> bool:
+        allowed = _MARGIN * self.uncertainty + 1e-7 * max(size, abs(self.value))
+        return math.isfinite(allowed) and not abs(claimed - self.value) <= allowed
+
+
+def contradiction(reference: Reference, precision: torch.dtype = torch.float64) -> Fault | None:
+    """Holds a function's gradient against the differences of its own values."""
+    generator = torch.Generator().manual_seed(reference.seed)
+    every = list(range(len(reference.wide.variables)))
+    # Last, all together, which keeps the ties between one input and another.
+    for moved in [[index] for index in every] + [every] * (len(every) > 1):
+        line = _Line(reference, moved, precision == torch.float64)
+        values = line.values
+        reach = torch.where(values == 0, largest(values) or 1, values.abs())
+        for keeps_ties in (False, True):
+            first, second = (
+                finite_or_zero(
+                    nudge_keeping_ties(values * math.pi, 1, reference.seed + seed) / math.pi
+                    - values
+                    if keeps_ties
+                    else reach * (2 * torch.rand(len(values), generator=generator).double() - 1)
+                )
+                for seed in (1, 2)
+            )
+            if line.is_contradicted(first, second):
+                if line.is_fine and single_precision_part(reference) is not None:
+                    return contradiction(reference, torch.float32)
+                text = line.describe(first, reach)
+                if len(moved) > 1:
+                    text = f"together with the others {text}"
+                mismatch = Mismatch(True, reference.problem.differentiated[moved[0]], text)
+                return Fault(mismatch, reference.problem, reference.cotangents)
+    return None
+
+
+class _Line:
+    """⟨cotangent, outputs⟩ as some of the variables move, taken as one flat vector."""
+
+    def __init__(self, reference: Reference, moved: list[int], is_fine: bool) -> None:
+        self.is_fine = is_fine
+        self._reference = reference
+        self._positions = [reference.problem.differentiated[index] for index in moved]
+        self._variables = [reference.wide.variables[index] for index in moved]
+        self.values = torch.cat([variable.reshape(-1) for variable in self._variables])
+        gradients = reference.answer[len(reference.evaluation.outputs) :]
+        self._gradient = torch.cat([gradients[index] for index in moved])
+        self._centre = self._terms(reference.evaluation.outputs)
+
+    def is_contradicted(self, direction: Tensor, other: Tensor) -> bool:
+        claimed, size = self._claim(direction)
+        slope = self._slope(direction)
+        if not slope.rules_out(claimed, size):
+            return False
+        # At a median's tie both sides agree, and yet slopes do not add up as a derivative's do.
+        second, both = self._slope(other), self._slope(direction + other)
+        surplus = abs(both.value - slope.value - second.value)
+        return _MARGIN * surplus < abs(claimed - slope.value) or math.isnan(claimed)
+
+    def describe(self, direction: Tensor, reach: Tensor) -> str:
+        count = len(self.values) if len(self._variables) == 1 else 0
+        chosen = torch.linspace(0, count - 1, min(count, _MAX_ELEMENTS)).round().long().tolist()
+        off = []
+        for element in chosen:
+            step = torch.zeros(count, dtype=torch.float64)
+            step[element] = length = float(reach[element])
+            slope, (claimed, size) = self._slope(step), self._claim(step)
+            if slope.rules_out(claimed, size):
+                off.append(
+                    (abs(claimed - slope.value), element, claimed / length, slope.value / length)
+                )
+        if not off:
+            got, wanted = distinct(self._claim(direction)[0], self._slope(direction).value)
+            return f"gives the slope {got} in one direction, and finite differences give {wanted}"
+        _, element, claimed, true = max(off)
+        place = [
+            int(each)
+            for each in torch.unravel_index(torch.tensor(element), self._variables[0].shape or (1,))
+        ]
+        got, wanted = distinct(claimed, true)
+        return (
+            f"differs from finite differences in {len(off)} of {len(chosen)} elements tried: "
+            f"at {place} expected {wanted}, got {got}"
+        )
+
+    def _claim(self, direction: Tensor) -> tuple[float, float]:
+        terms = self._gradient * direction
+        return float(terms.sum()), float(terms.norm())
+
+    def _slope(self, direction: Tensor) -> _Slope:
+        """The step with the least error. Stops at once where a step confirms the gradient."""
+        claimed, size = self._claim(direction)
+        epsilon = torch.finfo(torch.float64 if self.is_fine else torch.float32).eps
+        rounding = epsilon * float(self._centre.norm() + size)
+        slopes = []
+        for step in _FINE_STEPS if self.is_fine else _COARSE_STEPS:
+            above, below = (self._at(sign * step * direction) - self._centre for sign in (1, -1))
+            value = float((above - below).sum()) / (2 * step)
+            if abs(value - claimed) <= 1e-7 * size:
+                return _Slope(value, 1e-7 * size)
+            bend = float((above + below).abs().sum()) / (2 * step)  # stays large at a kink
+            slopes.append(_Slope(value, bend + rounding / step))
+        checked = [
+            _Slope(slope.value, slope.uncertainty + abs(slope.value - finer.value))
+            for slope, finer in itertools.pairwise(slopes)
+            if math.isfinite(slope.value + finer.value)
+        ]
+        return min(checked, key=lambda slope: slope.uncertainty, default=_Slope(0, math.inf))
+
+    def _at(self, step: Tensor) -> Tensor:
+        moved = self._reference.wide
+        parts = (self.values + step).split([variable.numel() for variable in self._variables])
+        for position, part, variable in zip(self._positions, parts, self._variables, strict=True):
+            moved = moved.with_argument(position, part.view(variable.shape))
+        try:
+            return self._terms(call_forward(self._reference.function, moved).outputs)
+        except Exception:
+            return torch.full_like(self._centre, math.nan)
+
+    def _terms(self, outputs: tuple[Tensor, ...]) -> Tensor:
+        parts = zip(
+            outputs, self._reference.evaluation.outputs, self._reference.cotangents, strict=True
+        )
+        terms = [
+            torch.where(centre.isfinite(), output.detach().double() * cotangent, 0)
+            .reshape(-1)
+            .cpu()
+            for output, centre, cotangent in parts
+            if cotangent is not None
+        ]
+        return torch.cat([torch.zeros(1), *terms])

@@ -1,0 +1,77 @@
+"""When the reference's answer on a derived input is no evidence against anyone."""
+
+import torch
+from torch import Tensor
+
+from gradmark.correctness.checker.trial import NoEvidenceError
+from gradmark.correctness.oracle import Mismatch
+from gradmark.correctness.reference import Reference, flatten, largest, nudge_keeping_ties
+
+
+def require_finite(reference: Reference, usual: Reference) -> None:
+    """An op whose own inputs give an infinity somewhere is judged on its other elements."""
+    if reference.is_uninformative:
+        raise NoEvidenceError("the reference's gradient is not finite")
+    limit = torch.finfo(reference.problem.dtype).max
+    if not _is_within(reference.answer, limit) and _is_within(usual.answer, limit):
+        raise NoEvidenceError("the reference is not finite")
+
+
+def is_unstable(reference: Reference, mismatch: Mismatch) -> bool:
+    """Whether a few roundings of the input move the reference as far as the disagreement."""
+    if mismatch.off is None or mismatch.actual is None or mismatch.expected is None:
+        return False
+    index = mismatch.position
+    if mismatch.is_gradient:
+        index = len(reference.evaluation.outputs) + reference.problem.differentiated.index(index)
+    size = 4 * torch.finfo(reference.problem.dtype).eps
+    moved = torch.zeros_like(reference.answer[index])
+    for seed in range(3):
+        nudged = reference.wide.map_variables(lambda x, s=seed: nudge_keeping_ties(x, size, s))  # type: ignore[misc]
+        if answer := reference.at(nudged):
+            moved = torch.fmax(moved, (answer[index] - reference.answer[index]).abs())
+    error = (mismatch.actual - mismatch.expected).abs()[mismatch.off]
+    return float((4 * moved[mismatch.off.reshape(-1)] >= error).double().mean()) > 0.75
+
+
+def copes(reference: Reference, usual: Reference, share: float) -> bool:
+    """Whether the reference is right to this share in the problem's dtype, if it runs in that."""
+    if reference.narrow is None:
+        return True
+    narrow = flatten(reference.narrow, reference.problem)
+    return all(
+        ((rounded - true).abs() <= share * (max(largest(true), largest(there)) or 1))[
+            true.isfinite()
+        ].all()
+        for rounded, true, there in zip(narrow, reference.answer, usual.answer, strict=True)
+    )
+
+
+def is_at_a_pole(reference: Reference, usual: Reference) -> bool:
+    """Whether the answer is huge, as for a matrix that ties have made singular: rounding rules."""
+    pairs = zip(reference.answer, usual.answer, strict=True)
+    return any(largest(here) > 1e6 * (largest(there) or 1) for here, there in pairs)
+
+
+def is_singular(reference: Reference, usual: Reference) -> bool:
+    """Whether moving values onto each other has put the op at a pole or a jump."""
+    if is_at_a_pole(reference, usual):
+        return True
+    generator = torch.Generator().manual_seed(reference.seed)
+
+    def shaken(values: Tensor) -> Tensor:
+        noise = torch.randn(values.shape, generator=generator, dtype=values.dtype)
+        return values + 1e-12 * (largest(values) or 1) * noise
+
+    for _ in range(3):
+        answer = reference.at(reference.wide.map_floating(shaken)) or reference.answer
+        for index, output in enumerate(reference.evaluation.outputs):
+            size = max(largest(output.double()), largest(usual.answer[index]))
+            jump = largest(answer[index] - reference.answer[index])
+            if output.is_floating_point() and jump > 1e-4 * size:
+                return True
+    return False
+
+
+def _is_within(tensors: list[Tensor], limit: float) -> bool:
+    return all(not each.numel() or float(each.abs().max()) <= limit for each in tensors)

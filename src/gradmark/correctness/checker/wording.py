@@ -1,0 +1,57 @@
+"""A fault, as a colleague would write it up."""
+
+from torch import Tensor
+
+from gradmark.correctness.checker.subject import Subject
+from gradmark.correctness.checker.trial import Fault, Trial
+from gradmark.correctness.oracle import Mismatch
+from gradmark.model.case import shape_text
+from gradmark.model.dtypes import dtype_name
+from gradmark.tensors.inputs import Problem
+
+MAX_SHOWN = 12  # elements of one tensor
+
+
+def write_up(
+    subject: Subject, trial: Trial, fault: Fault, smallest: Fault, cause: str | None
+) -> str:
+    lines = [f"{setting(trial, fault.problem)}, {_what(subject, fault)}."]
+    if cause:
+        lines.append(f"Likely cause: {cause}.")
+    if trial.shrinks:
+        again = "" if smallest is fault else f", where {_what(subject, smallest)}"
+        lines.append(f"Smallest failing input found: {_size(smallest.problem)}{again}")
+        lines += [f"  {name} = {text}" for name, text in _values(subject, smallest).items() if text]
+    return "\n".join(lines)
+
+
+def setting(trial: Trial, problem: Problem) -> str:
+    return f"On {_size(problem)}{f' with {trial.label}' if trial.label else ''}"
+
+
+def _size(problem: Problem) -> str:
+    shape = tuple(problem.variables[0].shape) if problem.shape is None else problem.shape
+    return f"{shape_text(shape)} {dtype_name(problem.dtype)}"
+
+
+def _what(subject: Subject, fault: Fault) -> str:
+    return fault.what if isinstance(fault.what, str) else fault.what.describe(subject.name_of)
+
+
+def _values(subject: Subject, fault: Fault) -> dict[str, str | None]:
+    values = {subject.name_of(index): value for index, value in enumerate(fault.problem.arguments)}
+    for index, cotangent in enumerate(fault.cotangents):
+        values[f"grad_output {index}" if len(fault.cotangents) > 1 else "grad_output"] = cotangent
+    if isinstance(fault.what, Mismatch):
+        values |= {"expected": fault.what.expected, "actual": fault.what.actual}
+    return {
+        name: _numbers(value.tolist())
+        for name, value in values.items()
+        if isinstance(value, Tensor) and value.numel() <= MAX_SHOWN
+    }
+
+
+def _numbers(values: object) -> str:
+    if isinstance(values, list):
+        return f"[{', '.join(map(_numbers, values))}]"
+    return f"{values:.6g}" if isinstance(values, float) else str(values)

@@ -1,0 +1,147 @@
+"""Decides which differences from the reference are another valid choice at a tie or a kink.
+
+The reference is asked again a few roundings away. What it answers there spans the valid choices.
+A tie of many elements has too many choices to sample, so it is judged by an invariant instead:
+moving all equal values together keeps the tie, so the sum of their gradients is fixed.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+import torch
+from torch import Tensor
+
+from gradmark.correctness.reference import Answer, Reference, largest, nudge_keeping_ties
+
+_ROUNDS = 6
+
+
+@dataclass
+class _Span:
+    """The lowest and highest that each element has been seen to differ from the reference."""
+
+    low: Tensor
+    high: Tensor
+
+    def include(self, change: Tensor) -> None:
+        self.low, self.high = torch.fmin(self.low, change), torch.fmax(self.high, change)
+
+    def holds(self, change: Tensor, margin: Tensor | float) -> Tensor:
+        return (change >= self.low - margin) & (change <= self.high + margin)
+
+
+class Kinks:
+    """Works on whole answers as single vectors: the outputs, then the gradients."""
+
+    def __init__(self, reference: Reference, actual: Answer, tolerance: Answer) -> None:
+        self._reference = reference
+        self._expected = torch.cat(reference.answer)
+        self._actual = torch.cat(actual)
+        self._error = self._actual - self._expected
+        self._tolerance = torch.cat(tolerance)
+        self._format = torch.finfo(reference.problem.dtype)
+        self._radius = self._format.eps * (4 if self._format.bits == 16 else 16)
+        outputs = reference.evaluation.outputs
+        self._gradients = slice(sum(map(Tensor.numel, outputs)), None)
+        self._is_index = torch.cat(
+            [torch.full((output.numel(),), not output.is_floating_point()) for output in outputs]
+            + [torch.zeros(len(self._error[self._gradients]), dtype=torch.bool)]
+        )
+        self._nearby = self._empty_span()
+
+    def unexplained(self, off: list[Tensor], any_subgradient: bool) -> list[Tensor]:
+        """Those of the `off` elements that no valid choice accounts for."""
+        remaining = suspects = torch.cat(off)
+        attempts = self._with_ties_broken if any_subgradient else self._with_ties_kept
+        for explained in attempts(suspects):
+            remaining = suspects & ~(explained & self._actual.isfinite())
+            if not remaining.any():
+                break
+        return list(remaining.split([len(mask) for mask in off]))
+
+    def _with_ties_kept(self, suspects: Tensor) -> Iterator[Tensor]:
+        """Only kinks that rounding may have crossed: the choice at exact ones is pinned."""
+        for seed in range(self._reference.seed, self._reference.seed + _ROUNDS):
+            for size in (self._radius, -self._radius):
+                nudge = partial(nudge_keeping_ties, size=size, seed=seed)
+                answer = self._reference.at(self._reference.wide.map_floating(nudge))
+                self._nearby.include(self._change(answer))
+            yield self._is_nearby()
+
+    def _with_ties_broken(self, suspects: Tensor) -> Iterator[Tensor]:
+        gradients, groups = self._gradients, self._groups
+        shifted, sampled = self._empty_span(), self._empty_span()
+        for change in self._either_way(torch.ones_like(self._values)):
+            for span in (shifted, sampled, self._nearby):
+                span.include(change)
+        mass_error = self._sums(self._error)
+        mass_span = _Span(self._sums(shifted.low), self._sums(shifted.high))
+        mass_rounding = self._sums(self._tolerance**2).sqrt()
+        mass_rounding += 2 * self._format.eps * self._sums(self._actual.abs())
+        mass_drift = torch.zeros_like(mass_error)
+        is_tied = torch.bincount(groups)[groups] > 1
+        for direction in self._directions(suspects):
+            up, down = self._either_way(direction)
+            for change in (up, down):
+                sampled.include(change)
+                self._nearby.include(change)
+                mass_drift = torch.maximum(mass_drift, self._sums(change).abs())
+            self._nearby.include(up + down)  # the opposite choice at every kink at once
+            reordered = ~shifted.holds(sampled.low, self._tolerance)
+            reordered |= ~shifted.holds(sampled.high, self._tolerance)
+            order_matters = self._sums(reordered.double()) > 0
+            keeps_mass = mass_span.holds(mass_error, mass_rounding + 4 * mass_drift)
+            explained = self._is_nearby()
+            explained[gradients] |= is_tied & order_matters[groups]
+            explained[gradients] &= ~is_tied | keeps_mass[groups]
+            yield explained
+
+    def _directions(self, suspects: Tensor) -> Iterator[Tensor]:
+        generator = torch.Generator().manual_seed(self._reference.seed)
+        favoured = torch.where(suspects, self._error, 0.0)[self._gradients].nan_to_num().sign()
+        for attempt in range(_ROUNDS):
+            uniform = torch.rand(len(favoured), generator=generator, dtype=torch.float64)
+            # Pushing along the disagreement makes the implementation's choice the true one.
+            yield favoured * (0.5 + uniform / 2) if attempt == 0 else 2 * uniform - 1
+
+    def _either_way(self, direction: Tensor) -> tuple[Tensor, Tensor]:
+        values, wide = self._values, self._reference.wide
+        step = (
+            self._radius * direction * torch.where(values == 0, largest(values) or 1, values.abs())
+        )
+
+        def change(moved: Tensor) -> Tensor:
+            parts = moved.split([variable.numel() for variable in wide.variables])
+            variables = map(Tensor.view_as, parts, wide.variables)
+            return self._change(self._reference.at(wide.with_variables(variables)))
+
+        step = step.nan_to_num(0.0, 0.0, 0.0)
+        return change(values + step), change(values - step)
+
+    def _change(self, answer: Answer | None) -> Tensor:
+        if answer is None:
+            return torch.zeros_like(self._expected)
+        return (torch.cat(answer) - self._expected).nan_to_num(0.0, 0.0, 0.0)
+
+    def _is_nearby(self) -> Tensor:
+        width = self._nearby.high - self._nearby.low
+        # In half precision, one element can sit behind more crossed kinks than the samples show.
+        margin = self._tolerance + (width if self._format.bits == 16 else 0)
+        return self._nearby.holds(self._error, margin) | (self._is_index & (width > 0))
+
+    def _empty_span(self) -> _Span:
+        return _Span(torch.zeros_like(self._error), torch.zeros_like(self._error))
+
+    def _sums(self, vector: Tensor) -> Tensor:
+        """The sum of the gradient part over each group of equal input values."""
+        return torch.bincount(self._groups, vector[self._gradients].nan_to_num(0.0, 0.0, 0.0))
+
+    @cached_property
+    def _values(self) -> Tensor:
+        return torch.cat([variable.reshape(-1) for variable in self._reference.wide.variables])
+
+    @cached_property
+    def _groups(self) -> Tensor:
+        groups: Tensor = torch.unique(self._values, return_inverse=True)[1]
+        return groups

@@ -1,0 +1,43 @@
+"""Backward must be right for every cotangent, not only for one of ordinary size."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from gradmark.correctness.checker.subject import Subject, map_cotangents
+from gradmark.correctness.checker.trial import Fault, Trial
+from gradmark.tensors.inputs import Problem
+
+_NOT_LINEAR = "backward is not linear in grad_output: it clips, thresholds or takes abs"
+
+
+def _mostly_zeros(cotangent: Tensor) -> Tensor:
+    return cotangent * (torch.arange(cotangent.numel()) % 5 == 1).view(cotangent.shape)
+
+
+_PATTERNS: dict[str, Callable[[Tensor], Tensor]] = {
+    "positive": torch.abs,
+    "mostly zero": _mostly_zeros,
+}
+
+
+def trials(subject: Subject) -> Iterator[Trial]:
+    def changed(change: Callable[[Tensor], Tensor], problem: Problem) -> Fault | None:
+        return subject.judge(problem, map_cotangents(change, subject.cotangents(problem)))
+
+    def alone(kept: int, problem: Problem) -> Fault | None:
+        cotangents = enumerate(subject.cotangents(problem))
+        return subject.judge(problem, tuple(g if i == kept else None for i, g in cotangents))
+
+    is_half = subject.dtypes[0].itemsize == 2
+    for factor in (-1.0, 16.0) if is_half else (-1.0, 1e3, -1e8, 1e-4, 1e-12):
+        scale = partial(torch.mul, other=factor)
+        yield Trial(f"grad_output times {factor:g}", partial(changed, scale), cause=_NOT_LINEAR)
+    for label, change in _PATTERNS.items():
+        yield Trial(f"a {label} grad_output", partial(changed, change), cause=_NOT_LINEAR)
+    floating = [index for index, g in enumerate(subject.usual.cotangents) if g is not None]
+    for index in floating if len(floating) > 1 else ():
+        cause = "backward mishandles an output that gets no gradient"
+        yield Trial(f"only output {index} used", partial(alone, index), cause=cause)

@@ -1,0 +1,79 @@
+"""Exact zeros and ties, where any valid choice will do, but no gradient may be lost or doubled."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from gradmark.correctness.checker.evidence import is_singular
+from gradmark.correctness.checker.subject import Leniency, Subject
+from gradmark.correctness.checker.trial import Fault, NoEvidenceError, Trial
+from gradmark.correctness.probes.scales import is_non_finite
+from gradmark.model.findings import Severity
+from gradmark.tensors.inputs import Problem, is_floating
+
+
+def _some_zeros(values: Tensor) -> Tensor:
+    return values.masked_fill((torch.arange(values.numel()) % 4 == 0).view(values.shape), 0)
+
+
+def _on_a_grid(values: Tensor) -> Tensor:
+    """Multiples of 1/2, where clamps and thresholds sit. A variable without a sign stays so."""
+    grid = (2 * values).round() / 2
+    return grid.clamp(min=0.5) if (values > 0).all() else grid
+
+
+def repeated(ways: int, values: Tensor) -> Tensor:
+    """Each value `ways` times along every dimension, so that extremes and medians tie too."""
+    for dim, size in enumerate(values.shape):
+        values = values.index_select(dim, torch.arange(size) // ways * ways)
+    return values
+
+
+def _equal_to_the_first(problem: Problem) -> Problem:
+    first, *others = problem.variables
+    if not any(other.shape == first.shape for other in others):
+        raise NoEvidenceError("no two inputs have one shape")
+    chosen = (torch.arange(first.numel()) % 2 == 0).view(first.shape)
+    return problem.map_variables(
+        lambda x: torch.where(chosen, first, x) if x.shape == first.shape else x
+    )
+
+
+DERIVATIONS: dict[str, Callable[[Problem], Problem]] = {
+    "two-way ties": lambda problem: problem.map_variables(partial(repeated, 2)),
+    "three-way ties": lambda problem: problem.map_variables(partial(repeated, 3)),
+    "exact zeros": lambda problem: problem.map_variables(_some_zeros),
+    "multiples of 1/2": lambda problem: problem.map_variables(_on_a_grid),
+    "ties between inputs": _equal_to_the_first,
+    "ties in the constants too": lambda problem: problem.map_floating(partial(repeated, 2)),
+    "all zeros": lambda problem: problem.map_variables(torch.zeros_like),
+}
+
+
+def trials(subject: Subject) -> Iterator[Trial]:
+    def run(derive: Callable[[Problem], Problem], problem: Problem) -> Fault | None:
+        tied = derive(problem)
+        # The leniency leaves room for a guard such as 1e-12 under a root.
+        fault = subject.judge(tied, leniency=Leniency(1e-5, 1e-5, 1e-5))
+        if fault is None:
+            return None
+        if subject.contract == "exact" and is_singular(
+            subject.oracle(tied).reference, subject.usual
+        ):
+            raise NoEvidenceError("the op has no derivative of any kind here")
+        if is_non_finite(fault):
+            return replace(fault, severity="warning", cause="a 0/0 or a 0 · inf at the kink")
+        return fault
+
+    cause = "gradient is lost or doubled at a tie or a kink: no valid subgradient gives this"
+    if subject.contract != "exact":
+        cause = f"its choice at a tie or a kink is not the reference's, as {subject.contract} asks"
+    problem = subject.usual.problem
+    has_constants = sum(map(is_floating, problem.arguments)) > len(problem.variables)
+    for label, derive in DERIVATIONS.items():
+        if has_constants or "constants" not in label:
+            severity: Severity = "warning" if label == "all zeros" else "error"
+            yield Trial(label, partial(run, derive), severity, cause)

@@ -1,0 +1,48 @@
+"""Memory must come back once the results are dropped."""
+
+import ctypes
+import gc
+from collections.abc import Iterator
+
+import torch
+
+from gradmark.correctness.checker.subject import Subject
+from gradmark.correctness.checker.trial import Fault, NoEvidenceError, Trial
+from gradmark.tensors.inputs import Problem
+
+# Only growth in every one of these runs of calls counts, so that a bounded cache can fill up.
+CALLS = (2, 4, 8, 16, 32, 80, 160)
+MIN_BYTES_PER_CALL = 256
+
+
+class _HeapFigures(ctypes.Structure):
+    _fields_ = (("figures", ctypes.c_size_t * 10),)  # glibc's mallinfo2: 4 is mapped, 7 in use
+
+
+def trials(subject: Subject) -> Iterator[Trial]:
+    def run(problem: Problem) -> Fault | None:
+        cotangents = subject.cotangents(problem)
+        before = _live_bytes(problem.device)
+        for calls in CALLS:
+            for _ in range(calls):
+                subject.evaluate(problem, cotangents)
+            after = _live_bytes(problem.device)
+            growth, before = (after - before) / calls, after
+            if growth < MIN_BYTES_PER_CALL:
+                return None
+        return Fault(f"each call keeps {growth:,.0f} bytes after backward", problem)
+
+    cause = "tensors are kept in a global, in an unbounded cache, or in a cycle through ctx"
+    yield Trial(f"{sum(CALLS)} calls", run, "warning", cause, shrinks=False)
+
+
+def _live_bytes(device: torch.device) -> int:
+    gc.collect()
+    if device.type == "cuda":
+        return torch.cuda.memory_allocated(device)
+    mallinfo = getattr(ctypes.CDLL(None), "mallinfo2", None)
+    if mallinfo is None:
+        raise NoEvidenceError("only glibc 2.33 and later report their heap")
+    mallinfo.restype = _HeapFigures
+    figures = mallinfo().figures
+    return int(figures[4] + figures[7])

@@ -1,0 +1,47 @@
+"""Every repeat must be right, whatever new memory happens to hold."""
+
+import ctypes
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import torch
+
+from gradmark.correctness.checker.subject import Subject
+from gradmark.correctness.checker.trial import Fault, Trial
+from gradmark.system.hardware import has_glibc
+from gradmark.tensors.inputs import Problem
+
+REPEATS = 12
+_M_PERTURB = -6
+_ALL_ONES = 0x100  # malloc fills with the low byte's complement, and all ones is a NaN
+
+
+def trials(subject: Subject) -> Iterator[Trial]:
+    def run(problem: Problem) -> Fault | None:
+        for repeat in range(REPEATS):
+            reseeded = replace(problem, seed=problem.seed + repeat)
+            oracle = subject.oracle(reseeded)
+            with _dirty_allocator(problem):
+                evaluation = subject.evaluate(reseeded, oracle.reference.cotangents)
+            if fault := subject.compare_results(oracle, evaluation):
+                return fault
+        return None
+
+    cause = "it reads uninitialised memory, as from torch.empty, or is not deterministic"
+    yield Trial("repeats over dirty memory", run, cause=cause)
+
+
+@contextmanager
+def _dirty_allocator(problem: Problem) -> Iterator[None]:
+    # Freed blocks of the right sizes, for the allocators that cache them.
+    litter = [torch.full_like(x, math.nan, device=problem.device) for x in problem.variables * 8]
+    del litter
+    if has_glibc():
+        ctypes.CDLL(None).mallopt(_M_PERTURB, _ALL_ONES)
+    try:
+        yield
+    finally:
+        if has_glibc():
+            ctypes.CDLL(None).mallopt(_M_PERTURB, 0)

@@ -1,0 +1,93 @@
+"""A NaN or an infinity in one row must stay out of the others."""
+
+import math
+from collections.abc import Iterator
+from functools import partial
+
+from torch import Tensor
+
+from gradmark.correctness.checker.subject import Subject
+from gradmark.correctness.checker.trial import Fault, NoEvidenceError, Trial
+from gradmark.correctness.oracle import Mismatch
+from gradmark.correctness.reference import Reference, flatten, largest
+from gradmark.tensors.inputs import Problem
+
+_CAUSE = "rows share a value, such as a global maximum, or a mask is applied by multiplying"
+
+
+def trials(subject: Subject) -> Iterator[Trial]:
+    def run(position: int, special: float, problem: Problem) -> Fault | None:
+        reference = subject.oracle(problem).reference
+        unrelated = _unrelated(reference, position, special)
+        spoilt = _planted(problem, position, special)
+        clean = flatten(subject.evaluate(problem, reference.cotangents), problem)
+        actual = flatten(subject.evaluate(spoilt, reference.cotangents), problem)
+        outputs = len(reference.evaluation.outputs)
+        for index, (before, after) in enumerate(zip(clean, actual, strict=True)):
+            leaked = unrelated[index] & ~((after - before).abs() <= 1e-2 * largest(before))
+            if leaked.any():
+                first = int(leaked.nonzero()[0])
+                text = (
+                    f"changes in {int(leaked.sum()):,} elements that do not depend on it: "
+                    f"expected {float(before[first]):.5g}, got {float(after[first]):.5g}"
+                )
+                is_gradient = index >= outputs
+                place = problem.differentiated[index - outputs] if is_gradient else index
+                return Fault(Mismatch(is_gradient, place, text), spoilt)
+        return None
+
+    problem = subject.usual.problem
+    for position in problem.differentiated[:3]:
+        for special in (math.nan, math.inf, -math.inf) if problem.arguments[position].ndim else ():
+            label = f"one {special} in {subject.name_of(position)}"
+            yield Trial(label, partial(run, position, special), "warning", _CAUSE, may_refuse=True)
+
+
+def _planted(problem: Problem, position: int, special: float) -> Problem:
+    values = problem.arguments[position].clone()
+    if not values.numel():
+        raise NoEvidenceError("there is nowhere to put it")
+    values[tuple(size // 2 for size in values.shape)] = special
+    return problem.with_argument(position, values)
+
+
+def _unrelated(reference: Reference, position: int, special: float) -> list[Tensor]:
+    """For each tensor of the answer, the elements that the reference shows to be in other rows."""
+    far = 100 * (largest(reference.wide.arguments[position]) or 1)
+    touched = [~each.isfinite() for each in reference.answer]
+    for value in (special, math.nan, far, -far):
+        answer = reference.at(_planted(reference.wide, position, value))
+        if answer is None and value is special:
+            raise NoEvidenceError("the reference rejects it")
+        for index, tensor in enumerate(answer or []):
+            touched[index] |= tensor != reference.answer[index]
+
+    # A gradient is in another row only if it comes from untouched outputs, and from no others.
+    outputs = reference.evaluation.outputs
+    for from_touched in (True, False):
+        cotangents = tuple(
+            None if g is None else g * (mask.view(g.shape) == from_touched)
+            for g, mask in zip(reference.cotangents, touched, strict=False)
+        )
+        answer = reference.at(reference.wide, cotangents)
+        if answer is None:
+            raise NoEvidenceError("the reference rejects a partial cotangent")
+        if from_touched:
+            for index in range(len(outputs), len(touched)):
+                touched[index] |= answer[index] != 0
+        else:
+            is_fed = [index < len(outputs) or each != 0 for index, each in enumerate(answer)]
+    shapes = [each.shape for each in (*outputs, *reference.wide.variables)]
+    return [
+        ~_whole_rows(mask.view(shape)).reshape(-1) & fed
+        for mask, shape, fed in zip(touched, shapes, is_fed, strict=True)
+    ]
+
+
+def _whole_rows(touched: Tensor) -> Tensor:
+    """Spread along the last dimension, and along any in which the reference itself spreads."""
+    for dim in range(touched.ndim):
+        spreads = touched.numel() and int(touched.sum(dim).max()) > 1
+        if spreads or 0 < dim == touched.ndim - 1:
+            touched = touched.any(dim, keepdim=True).expand_as(touched)
+    return touched

@@ -1,0 +1,86 @@
+"""vmap, torch.func.grad and torch.compile must change nothing, or else raise."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradmark.correctness.checker.subject import Subject
+from gradmark.correctness.checker.trial import Fault, NoEvidenceError, Trial, in_implementation
+from gradmark.correctness.probes.agreement import SHORT_ROWS
+from gradmark.model.case import Shape
+from gradmark.model.op import Function
+from gradmark.tensors.inputs import (
+    Evaluation,
+    Problem,
+    as_outputs,
+    fresh_cotangents,
+    seed_everything,
+)
+
+
+def trials(subject: Subject) -> Iterator[Trial]:
+    def vmapped(dim: int, problem: Problem) -> Fault | None:
+        """The problem is the middle one of a batch of three."""
+        neighbours = subject.another(problem).fresh()
+        batched = problem.differentiated
+        if any(neighbours[each].shape != problem.arguments[each].shape for each in batched):
+            raise NoEvidenceError("the inputs' shapes are random")
+        dims = tuple(dim if each in batched else None for each in range(len(neighbours)))
+
+        def in_a_batch(function: Function) -> Function:
+            def call(*arguments: Any) -> tuple[Tensor, ...]:
+                stacked = [
+                    value if at is None else torch.stack([other, value, other], at)
+                    for value, other, at in zip(arguments, neighbours, dims, strict=True)
+                ]
+                return tuple(each[1] for each in as_outputs(torch.vmap(function, dims)(*stacked)))
+
+            return call
+
+        return subject.compare(
+            subject.oracle(problem), subject.through(in_a_batch).forward(problem)
+        )
+
+    def functional(problem: Problem) -> Fault | None:
+        oracle, arguments = subject.oracle(problem), problem.fresh()
+
+        def loss(*arguments: Any) -> tuple[Tensor, tuple[Tensor, ...]]:
+            outputs = as_outputs(subject.function(*arguments))
+            seeds = fresh_cotangents(oracle.reference.cotangents, outputs)
+            terms = [(y * g).sum() for y, g in zip(outputs, seeds, strict=True) if g is not None]
+            return torch.stack(terms).sum(), outputs
+
+        seed_everything(problem.seed + 2)
+        with in_implementation("torch.func.grad"):
+            gradients, outputs = torch.func.grad(loss, problem.differentiated, True)(*arguments)
+        return subject.compare_results(oracle, Evaluation(outputs, gradients))
+
+    cause = "its vmap rule mixes up the batch dimension with another"
+    for dim in (0, -1):
+        label = f"vmap over dimension {dim}"
+        yield Trial(label, partial(vmapped, dim), "warning", cause, may_refuse=True)
+    cause = "it takes another path under a transform"
+    yield Trial("torch.func.grad", functional, "warning", cause, may_refuse=True)
+
+
+def compile_trials(subject: Subject) -> Iterator[Trial]:
+    def run(problem: Problem) -> Fault | None:
+        oracle = subject.oracle(problem)
+        from torch._inductor import config
+
+        torch.compiler.reset()
+        with config.patch(fallback_random=True):  # the same draws as eager
+            return subject.compare(oracle, subject.through(torch.compile).forward(problem))
+
+    cause = "the compiler changes the result, or the code takes another path while it is traced"
+    dtype = torch.float32 if torch.float32 in subject.dtypes else subject.dtypes[0]
+    shapes: list[Shape | None] = [None, *subject.shapes[1:]]
+    if subject.is_two_dimensional:
+        shapes.append(SHORT_ROWS)
+    for shape in shapes:
+        yield Trial(
+            "torch.compile", run, "warning", cause, shape, dtype, may_refuse=True, shrinks=False
+        )

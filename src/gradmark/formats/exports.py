@@ -1,0 +1,118 @@
+"""Runs in the formats that other tools read."""
+
+import json
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from gradmark.formats.csv_text import to_csv
+from gradmark.model.case import shape_text
+from gradmark.model.records import Measurement, Run
+from gradmark.store.rows import SUMMARY, to_summary
+
+PYTEST_BENCHMARK_VERSION = "5.1.0"  # whose layout this follows
+
+
+def runs_as_csv(runs: Iterable[Run]) -> str:
+    rows = (
+        {
+            "run_id": run.header.run_id,
+            "commit": run.header.commit,
+            "started": run.header.started.isoformat(),
+            **to_summary(each),
+            "shape": shape_text(each.case.shape),
+            "machine": run.machine_of(each),
+        }
+        for run in runs
+        for each in run.measurements
+    )
+    return to_csv(["run_id", "started", "commit", *SUMMARY, "machine"], rows)
+
+
+def run_as_pytest_benchmark(run: Run) -> str:
+    """Only what was timed: the format has no place for a failure."""
+    header, environment = run.header, run.environment
+    system, _, release = environment.get("system", "").partition(" ")
+    document = {
+        "machine_info": {
+            "node": environment.get("machine", "unknown"),
+            "system": system,
+            "release": release,
+            "python_implementation": "CPython",
+            "python_version": environment.get("python", ""),
+            "cpu": {"brand_raw": environment.get("cpu", "")},
+        },
+        "commit_info": {"id": header.commit or "unversioned", "dirty": bool(header.dirty)},
+        "benchmarks": [_benchmark(each) for each in run.measurements if each.median_s("total")],
+        "datetime": header.started.isoformat(),
+        "version": PYTEST_BENCHMARK_VERSION,
+    }
+    return json.dumps(document, indent=2) + "\n"
+
+
+def extra_info(measurement: Measurement) -> dict[str, Any]:
+    """What pytest-benchmark has no field for. `gradmark import` reads it back."""
+    names = ("peak_bytes", "saved_bytes", "value_error", "grad_error")
+    figures = ((name, getattr(measurement, name)) for name in names)
+    finite = {name: x if x is not None and math.isfinite(x) else None for name, x in figures}
+    return {**finite, "gradmark_case": measurement.case.to_json()}
+
+
+def benchmark_params(measurement: Measurement) -> dict[str, Any]:
+    fields = measurement.case.to_json()
+    return {**fields.pop("params"), **fields, "shape": shape_text(measurement.case.shape)}
+
+
+def _benchmark(measurement: Measurement) -> dict[str, Any]:
+    case = measurement.case
+    return {
+        "group": str(case.point),
+        "name": case.test_name,
+        "fullname": case.test_name,
+        "params": benchmark_params(measurement),
+        "param": case.test_id,
+        "extra_info": extra_info(measurement),
+        "options": {
+            "disable_gc": True,
+            "timer": "perf_counter",
+            "min_rounds": 1,
+            "max_time": 0.0,
+            "min_time": 0.0,
+            "warmup": True,
+        },
+        "stats": _statistics(measurement.observations_s("total")),
+    }
+
+
+def _statistics(seconds: Sequence[float]) -> dict[str, Any]:
+    """A round is one process's median, so that the median is the stored `total_s`."""
+    values = np.array(seconds)
+    mean, spread = float(values.mean()), float(values.std(ddof=1)) if len(values) > 1 else 0.0
+    q1, q3 = np.percentile(values, [25, 75]).tolist()
+    usual = values[(values >= q1 - 1.5 * (q3 - q1)) & (values <= q3 + 1.5 * (q3 - q1))]
+    beyond_spread, beyond_fences = (
+        int((abs(values - mean) > spread).sum()),
+        len(values) - len(usual),
+    )
+    return {
+        "min": min(seconds),
+        "max": max(seconds),
+        "mean": mean,
+        "stddev": spread,
+        "rounds": len(seconds),
+        "median": float(np.median(values)),
+        "iqr": q3 - q1,
+        "q1": q1,
+        "q3": q3,
+        "iqr_outliers": beyond_fences,
+        "stddev_outliers": beyond_spread,
+        "outliers": f"{beyond_spread};{beyond_fences}",
+        "ld15iqr": float(usual.min()),
+        "hd15iqr": float(usual.max()),
+        "ops": 1 / mean,
+        "total": sum(seconds),
+        "data": list(seconds),
+        "iterations": 1,
+    }

@@ -1,0 +1,113 @@
+"""What all importers share: reading JSON within limits, and turning values into a run."""
+
+import json
+import math
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+from pathlib import Path
+from typing import Any, Protocol
+
+from gradmark.config.suites import MAX_CASES, MAX_PARAM_NESTING
+from gradmark.model.axes import parse_device, parse_shape
+from gradmark.model.case import UNKNOWN, Case, Params
+from gradmark.model.dtypes import dtype_name
+from gradmark.model.records import Environment, Measurement, Status
+from gradmark.system.secrets import without_logins
+
+MAX_FILE_BYTES = 512 * 2**20
+MAX_RESULTS = MAX_CASES
+
+
+@dataclass(frozen=True)
+class ForeignRun:
+    started: datetime
+    commit: str | None
+    dirty: bool | None
+    environment: Environment  # `method` names the tool
+    measurements: Sequence[Measurement]
+    left_out: Sequence[str] = field(default=())  # benchmarks that are neither a time nor a size
+
+
+class Importer(Protocol):
+    TOOL: str
+
+    def read(self, document: Mapping[str, Any], path: Path) -> Sequence[ForeignRun] | None:
+        """The runs in a file's JSON, or None for another tool's. A fault is a `ValueError`."""
+
+
+def read_json(path: Path) -> Any:
+    """In any Unicode encoding, with or without a BOM, and with bare NaN and Infinity."""
+    try:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise ValueError("larger than the limit of 512 MiB")
+        return json.loads(path.read_bytes())
+    except OSError as error:
+        raise ValueError(error.strerror) from None
+    except UnicodeDecodeError:
+        raise ValueError("not UTF-8 text") from None
+    except json.JSONDecodeError as error:
+        raise ValueError(f"not valid JSON: {error}") from None
+    except RecursionError:
+        raise ValueError("values are nested too deeply") from None
+
+
+def plain_text(value: object) -> str:
+    """Less memory addresses, which differ from run to run, and home folders and passwords."""
+    text = re.sub(r" at 0x[0-9a-fA-F]+", "", str(value))
+    text = re.sub(r"(?<![\w.])/(home|Users)/[^/\s]+/", "~/", text)
+    return without_logins(text).encode(errors="replace").decode()
+
+
+def foreign_case(op: str, implementation: str, params: Mapping[str, Any]) -> Case:
+    """Params that are plainly a shape, a dtype or a device become that."""
+    rest = dict(_plain(params))
+    axes: dict[str, Any] = {"shape": (), "dtype": UNKNOWN, "device": UNKNOWN}
+    for name, parse in (("shape", parse_shape), ("dtype", dtype_name), ("device", parse_device)):
+        # "float" is float32 to torch, and float64 to NumPy.
+        if name in rest and rest[name] not in ("float", []):
+            with suppress(ValueError):
+                axes[name] = parse(rest[name])
+                del rest[name]
+    return Case(plain_text(op), plain_text(implementation), **axes, threads=0, params=Params(rest))
+
+
+def measured(case: Case, value: float | None, is_size: bool, tool: str) -> Measurement:
+    if value is not None and math.isnan(value):
+        return Measurement(case, Status.SKIPPED, f"{tool} skipped it")
+    if value is None or not 0 <= value < 2**62:
+        return Measurement(case, Status.ERROR, f"it failed under {tool}")
+    if is_size:
+        return Measurement(case, Status.OK, peak_bytes=round(value))
+    return Measurement(case, Status.OK, reported_s=value)
+
+
+def told_apart(measurements: Sequence[Measurement], ids: Sequence[str]) -> list[Measurement]:
+    """Results whose values make the same case get their ids as one more param."""
+    counts, seen = Counter(each.case for each in measurements), Counter[tuple[Case, str]]()
+    result = []
+    for each, name in zip(measurements, ids, strict=True):
+        if counts[each.case] > 1:
+            seen[each.case, name] += 1
+            label = name if seen[each.case, name] == 1 else f"{name} ({seen[each.case, name]})"
+            params = Params({**each.case.params.values, "id": plain_text(label)})
+            each = replace(each, case=replace(each.case, params=params))
+        result.append(each)
+    return result
+
+
+def facts(**given: object) -> Environment:
+    return {name: plain_text(value) for name, value in given.items() if value}
+
+
+def _plain(value: Any, depth: int = 0) -> Any:
+    if depth > MAX_PARAM_NESTING + 1:
+        raise ValueError(f"a param is nested more than {MAX_PARAM_NESTING} deep")
+    if isinstance(value, Mapping):
+        return {plain_text(name): _plain(item, depth + 1) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item, depth + 1) for item in value]
+    return value if value is None or isinstance(value, int | float) else plain_text(value)

@@ -1,0 +1,116 @@
+"""Brings other tools' result files into the store, each result once."""
+
+import hashlib
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+from pydantic import ValidationError
+
+from gradmark.formats.importers import IMPORTERS, TOOLS
+from gradmark.formats.importers.documents import ForeignRun, facts, read_json
+from gradmark.model.errors import Warn
+from gradmark.model.records import Measurement, Run, RunHeader
+from gradmark.project.sources import is_an_environment
+from gradmark.store.rows import to_summary
+from gradmark.store.run_writer import write_run
+from gradmark.store.runs import StoredRun, readable, stored_runs
+
+
+@dataclass(frozen=True)
+class Outcome:
+    path: str
+    status: Literal["imported", "known", "unrecognised", "bad"]
+    results: int = 0
+    reason: str | None = None
+
+
+class Importing:
+    def __init__(self, store: Path, machine: str | None, warn: Warn) -> None:
+        self._store, self._machine, self._warn = store, machine, warn
+        self._stored: dict[object, list[StoredRun]] = {}
+        for run in stored_runs(store, warn) if store.is_dir() else []:
+            self._stored.setdefault(_occasion(run.header), []).append(run)
+
+    def take(self, paths: Sequence[str]) -> Iterator[Outcome]:
+        for given in paths:
+            path = Path(given).expanduser()
+            for file in _files_under(path, self._store) if path.is_dir() else [path]:
+                try:
+                    runs = read_foreign(file)
+                except ValueError as error:
+                    yield Outcome(str(file), "bad", reason=str(error))
+                    continue
+                if runs is None:
+                    reason = f"not a result file of {TOOLS}"
+                    yield Outcome(str(file), "bad" if file == path else "unrecognised", 0, reason)
+                yield from (self._keep(run, file) for run in runs or ())
+
+    def _keep(self, foreign: ForeignRun, path: Path) -> Outcome:
+        """asv adds to a commit's file, so it is each result that must be new, not the file."""
+        environment = foreign.environment | facts(machine=self._machine)
+        header = RunHeader("", foreign.started, (), foreign.commit, foreign.dirty, environment)
+        earlier = self._stored.setdefault(_occasion(header), [])
+        known = {
+            _content(each) for run in readable(earlier, self._warn) for each in run.measurements
+        }
+        new = tuple(each for each in foreign.measurements if _content(each) not in known)
+        names = ", ".join(foreign.left_out[:3]) + ", ..." * (len(foreign.left_out) > 3)
+        reason = f"left out, as neither a time nor a size: {names}" if names else None
+        if not new:
+            return Outcome(str(path), "known", 0, reason)
+        # From its content, so that two stores that have both imported it merge into one copy.
+        digest = hashlib.sha256(ascii((_occasion(header), [*map(_content, new)])).encode())
+        header = replace(header, run_id=f"{header.started:%Y%m%dT%H%M%S}-{digest.hexdigest()[:10]}")
+        if (self._store / header.run_id).exists():
+            return Outcome(str(path), "bad", 0, f"remove its damaged copy, {header.run_id}, first")
+        write_run(self._store, Run(header, new))
+        earlier.append(StoredRun(self._store / header.run_id, header))
+        return Outcome(str(path), "imported", len(new), reason)
+
+
+def read_foreign(path: Path) -> Sequence[ForeignRun] | None:
+    """None if no importer knows it. What is wrong with it is a `ValueError`."""
+    document = read_json(path)
+    try:
+        found = (each.read(document, path) for each in IMPORTERS if isinstance(document, dict))
+        return next((runs for runs in found if runs is not None), None)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise ValueError(f"{'.'.join(map(str, problem['loc'])):.100}: {problem['msg']}") from None
+    except KeyError as error:
+        raise ValueError(f"the field {error} is missing") from None
+    except (OverflowError, RecursionError) as error:
+        raise ValueError(f"a value is out of range: {error}") from None
+
+
+def _occasion(header: RunHeader) -> object:
+    return header.started.isoformat(), header.machine, header.commit
+
+
+def _content(measurement: Measurement) -> str:
+    return ascii(to_summary(measurement))
+
+
+def _files_under(top: Path, store: Path) -> Iterator[Path]:
+    """Also each folder that cannot be listed, which then fails as a bad file does."""
+    closed: list[OSError] = []
+    for folder, folders, files in os.walk(top, onerror=closed.append):
+        inner = (Path(folder, name) for name in sorted(folders) if name not in (".git", "__MACOSX"))
+        folders[:] = [x.name for x in inner if not is_an_environment(x)]
+        if "run.json" in files and Path(folder).parent.resolve() == store.resolve():
+            continue
+        paths = (Path(folder, name) for name in sorted(files) if not name.startswith("."))
+        yield from (path for path in paths if path.is_file() and _may_be_json(path))
+    yield from (Path(error.filename) for error in closed)
+
+
+def _may_be_json(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            start = file.read(256).lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n")
+    except OSError:
+        start = b""
+    return path.suffix.casefold() == ".json" or (start.startswith(b"{") and path.suffix != ".jsonl")

@@ -1,1 +1,0 @@
-"""What a worker measures with: clocks, allocation tracking and gradient checks."""

@@ -1,1 +1,0 @@
-"""Loading and saving: ops, suites, settings, the store and C++ builds."""

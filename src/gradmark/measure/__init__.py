@@ -1,0 +1,1 @@
+"""Time, memory and traces of one workload, on one device."""

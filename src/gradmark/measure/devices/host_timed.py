@@ -1,0 +1,56 @@
+"""Any other accelerator that torch knows: timed by the host's clock, with no count of memory."""
+
+from dataclasses import dataclass
+from time import perf_counter_ns
+from typing import Any
+
+import torch
+
+from gradmark.measure.devices.interface import Passes, Sample
+from gradmark.model.records import Environment
+
+
+def absence(backend: Any, kind: str, index: int | None) -> str | None:
+    if not backend.is_available():
+        return f"no {kind} device is available to torch {torch.__version__}"
+    if index is not None and index >= backend.device_count():
+        return f"there is no {kind}:{index}: this machine has {backend.device_count()}"
+    return None
+
+
+@dataclass(frozen=True)
+class HostTimed:
+    kind: str
+    index: int | None
+
+    def obstacle(self) -> str | None:
+        return absence(torch.get_device_module(self.kind), self.kind, self.index)
+
+    def describe(self) -> Environment:
+        return {}
+
+    def switches(self) -> Environment:
+        return {}
+
+    def select(self) -> None:
+        if self.index is not None:
+            torch.accelerator.set_device_index(self.index)
+
+    def synchronize(self) -> None:
+        torch.get_device_module(self.kind).synchronize()
+
+    def time(self, passes: Passes) -> Sample:
+        start = self._when_idle()
+        outputs = passes.forward()
+        middle = self._when_idle()
+        gradients = passes.backward(outputs)
+        end = self._when_idle()
+        del gradients
+        return Sample(middle - start, end - middle)
+
+    def count_memory(self, passes: Passes) -> None:
+        return None
+
+    def _when_idle(self) -> int:
+        self.synchronize()
+        return perf_counter_ns()

@@ -1,0 +1,47 @@
+"""All that differs from one kind of device to another."""
+
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from gradmark.model.records import Environment, MemoryUse
+
+Outputs = Tensor | tuple[Tensor, ...]
+
+
+class Passes(Protocol):
+    def forward(self) -> Outputs: ...
+    def backward(self, outputs: Outputs) -> object: ...
+
+
+class Sample(NamedTuple):
+    forward_ns: int
+    backward_ns: int
+    host_ns: int | None = None  # what queueing both took, where the device has its own clock
+
+    @property
+    def total_ns(self) -> int:
+        return self.forward_ns + self.backward_ns
+
+
+class Device(Protocol):
+    """Making one touches no driver. Only workers call its methods."""
+
+    def obstacle(self) -> str | None:
+        """Why it cannot be used, if it cannot."""
+
+    def describe(self) -> Environment:
+        """What a run should record of it."""
+
+    def switches(self) -> Environment:
+        """Its settings that an op can change, as they now stand."""
+
+    def select(self) -> None:
+        """Make it the one on which new work runs."""
+
+    def synchronize(self) -> None:
+        """Wait for queued work, and raise what went wrong in it."""
+
+    def time(self, passes: Passes) -> Sample: ...
+
+    def count_memory(self, passes: Passes) -> MemoryUse | None: ...

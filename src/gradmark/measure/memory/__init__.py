@@ -1,0 +1,1 @@
+"""Counts of peak and saved bytes, one file for each allocator."""

@@ -1,0 +1,1 @@
+"""What every other folder shares: ops, cases, measurements, comparisons, alerts and errors."""

@@ -1,0 +1,113 @@
+"""What comparing two measurements of a case finds out."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any
+
+from gradmark.model.case import Case
+from gradmark.model.records import Environment, Interval, Measurement, Phase
+
+TIMES: dict[str, Phase] = {"forward_s": "forward", "backward_s": "backward", "total_s": "total"}
+SIZES = ("peak_bytes", "saved_bytes")
+ERRORS = ("value_error", "grad_error")
+METRICS = (*TIMES, *SIZES, *ERRORS)
+STATUS = "status"  # the metric of a case that one side did not measure
+EnvironmentChanges = Mapping[str, tuple[str | None, str | None]]
+
+
+class Verdict(StrEnum):
+    """In the order of their claim on attention."""
+
+    REGRESSED = "regressed"
+    IMPROVED = "improved"
+    INCONCLUSIVE = "inconclusive"
+    INCOMPARABLE = "incomparable"
+    UNCHANGED = "unchanged"
+
+
+@dataclass(frozen=True)
+class Comparison:
+    case: Case
+    metric: str
+    verdict: Verdict
+    interval: Interval | None = None  # of new ÷ old
+    old: float | None = None
+    new: float | None = None
+    detectable: float | None = None  # if inconclusive: the smallest change that would have shown
+    reason: str | None = None
+    third_party: bool = False
+
+    @property
+    def urgency(self) -> tuple[int, float]:
+        """Sorts the worst first."""
+        ratio = self.interval.ratio if self.interval else float("inf")
+        return list(Verdict).index(self.verdict), -ratio
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            **self.case.to_json(),
+            "metric": self.metric,
+            "verdict": self.verdict,
+            "old": self.old,
+            "new": self.new,
+            "detectable": self.detectable,
+            "reason": self.reason,
+            "third_party": self.third_party,
+            "ratio": self.interval and self.interval.ratio,
+            "low": self.interval and self.interval.low,
+            "high": self.interval and self.interval.high,
+        }
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> "Comparison":
+        bounds = [fields[name] for name in ("ratio", "low", "high")]
+        return cls(
+            case=Case.from_json(fields),
+            metric=fields["metric"],
+            verdict=Verdict(fields["verdict"]),
+            interval=None if None in bounds else Interval(*bounds),
+            old=fields["old"],
+            new=fields["new"],
+            detectable=fields["detectable"],
+            reason=fields["reason"],
+            third_party=fields["third_party"],
+        )
+
+
+@dataclass(frozen=True)
+class Contrast:
+    """All the comparisons of two revisions, or of two runs."""
+
+    old: str
+    new: str
+    comparisons: tuple[Comparison, ...]
+    measurements: tuple[Measurement, ...]  # of the new side
+    environment: Environment  # of the new side
+    environment_changes: EnvironmentChanges
+    is_paired: bool
+
+
+@dataclass(frozen=True)
+class CalibrationTrial:
+    extra: float  # the share of work that was added
+    timings: tuple[Comparison, ...]
+    seconds: float
+
+
+def by_case(comparisons: Iterable[Comparison]) -> dict[Case, list[Comparison]]:
+    """The worst case first, and within each case its worst metric."""
+    groups: dict[Case, list[Comparison]] = {}
+    for comparison in sorted(comparisons, key=lambda each: each.urgency):
+        groups.setdefault(comparison.case, []).append(comparison)
+    return groups
+
+
+def is_vacuous(comparisons: Iterable[Comparison]) -> bool:
+    """Whether no case was measured on both sides, so that no regression could have shown."""
+    return {row.verdict for row in comparisons} == {Verdict.INCOMPARABLE}
+
+
+def environment_changes(old: Environment, new: Environment) -> EnvironmentChanges:
+    names = [name for name in old | new if old.get(name) != new.get(name)]
+    return {name: (old.get(name), new.get(name)) for name in names}

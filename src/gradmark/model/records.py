@@ -1,0 +1,189 @@
+"""What a run finds out. A field that was not measured is None."""
+
+import statistics
+from dataclasses import dataclass, field
+from datetime import datetime
+from enum import StrEnum
+from functools import cached_property
+from typing import Literal
+
+from gradmark.model.case import Case
+
+Phase = Literal["forward", "backward", "total"]
+PHASES: tuple[Phase, ...] = ("forward", "backward", "total")
+Environment = dict[str, str]
+HOST_BOUND = 0.9
+ISOLATED = "isolated"  # the method of a run whose environment names none
+IN_PROCESS = "in-process"
+
+
+class Status(StrEnum):
+    OK = "ok"
+    SUSPECT = "suspect"
+    WRONG = "wrong"
+    ERROR = "error"
+    CRASHED = "crashed"
+    TIMEOUT = "timeout"
+    SKIPPED = "skipped"
+
+    @property
+    def is_correct(self) -> bool:
+        return self in (Status.OK, Status.SUSPECT)
+
+    @property
+    def is_failure(self) -> bool:
+        return self in (Status.ERROR, Status.CRASHED, Status.TIMEOUT)
+
+
+@dataclass(frozen=True)
+class Turn:
+    """The iterations that a worker timed between two switches."""
+
+    forward_ns: tuple[int, ...]
+    backward_ns: tuple[int, ...]
+    host_ns: tuple[int, ...] = ()  # where a device keeps the time: what queueing the work took
+
+    def samples_ns(self, phase: Phase) -> tuple[int, ...]:
+        if phase == "total":
+            return tuple(map(sum, zip(self.forward_ns, self.backward_ns, strict=True)))
+        return self.forward_ns if phase == "forward" else self.backward_ns
+
+
+@dataclass(frozen=True)
+class ProcessSamples:
+    """One process's turns. The samples share a memory layout, so they are one observation."""
+
+    turns: tuple[Turn, ...]
+    first_call_s: float
+
+    def median_s(self, phase: Phase) -> float:
+        return self._medians_s[phase]
+
+    @cached_property
+    def _medians_s(self) -> dict[Phase, float]:
+        return {
+            phase: statistics.median(ns for turn in self.turns for ns in turn.samples_ns(phase))
+            / 1e9
+            for phase in PHASES
+        }
+
+
+@dataclass(frozen=True)
+class MemoryUse:
+    peak_bytes: int  # above the inputs and the cotangent, over forward and backward
+    saved_bytes: int  # what forward leaves alive beyond its outputs
+
+
+@dataclass(frozen=True)
+class Interval:
+    ratio: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Measurement:
+    case: Case
+    status: Status
+    reason: str | None = None
+    third_party: bool = False
+    processes: tuple[ProcessSamples, ...] = ()
+    setup_s: float | None = None
+    peak_bytes: int | None = None
+    saved_bytes: int | None = None
+    value_error: float | None = None
+    grad_error: float | None = None
+    baseline: str | None = None
+    speedup: Interval | None = None
+    host_s: float | None = None
+    reported_s: float | None = None  # a total from another tool's timer, in place of processes
+    environment: Environment | None = field(default=None, compare=False)  # None: the run's
+
+    @property
+    def point(self) -> Case:
+        return self.case.point
+
+    def observations_s(self, phase: Phase) -> list[float]:
+        if phase == "total" and self.reported_s is not None:
+            return [self.reported_s]
+        return [process.median_s(phase) for process in self.processes]
+
+    def median_s(self, phase: Phase) -> float | None:
+        medians = self.observations_s(phase)
+        return statistics.median(medians) if medians else None
+
+    @property
+    def is_host_bound(self) -> bool:
+        """Whether the device spent its time waiting for the host to launch kernels."""
+        total = self.median_s("total")
+        return bool(self.host_s and total and self.host_s >= HOST_BOUND * total)
+
+    @cached_property
+    def first_call_s(self) -> float | None:
+        calls = [process.first_call_s for process in self.processes]
+        return statistics.median(calls) if calls else None
+
+
+@dataclass(frozen=True)
+class Winner:
+    """The fastest correct implementation at a point."""
+
+    measurement: Measurement
+    level_with: tuple[str, ...]  # the implementations whose intervals overlap its own
+
+
+@dataclass(frozen=True)
+class Shard:
+    """Share `index` of `count`, from 1. The shards of one run have the same `key`."""
+
+    index: int
+    count: int
+    key: str = ""
+
+
+@dataclass(frozen=True)
+class RunHeader:
+    run_id: str
+    started: datetime
+    suites: tuple[str, ...]
+    commit: str | None
+    dirty: bool | None
+    environment: Environment
+    code: str | None = None  # a digest of the sources, for a run that can be resumed
+    shard: Shard | None = None
+
+    @property
+    def machine(self) -> str:
+        return history_label(self.environment)
+
+
+@dataclass(frozen=True)
+class Run:
+    header: RunHeader
+    measurements: tuple[Measurement, ...]
+
+    def environment_of(self, measurement: Measurement) -> Environment:
+        return measurement.environment or self.header.environment
+
+    def machine_of(self, measurement: Measurement) -> str:
+        return history_label(self.environment_of(measurement))
+
+    @cached_property
+    def environment(self) -> Environment:
+        """Of all the machines that measured: where they differ, each of their values."""
+        distinct = {id(each): each for each in map(self.environment_of, self.measurements)}
+        values: dict[str, set[str]] = {}
+        for environment in distinct.values() or [self.header.environment]:
+            for name, value in environment.items():
+                values.setdefault(name, set()).add(value)
+        return {name: " | ".join(sorted(each)) for name, each in values.items()}
+
+
+def absent(case: Case) -> Measurement:
+    return Measurement(case, Status.SKIPPED, "it has no such case")
+
+
+def history_label(environment: Environment) -> str:
+    """Times are comparable only under one label: one machine, measured in one way."""
+    machine = environment.get("machine", "unknown")
+    return f"{machine} ({environment['method']})" if "method" in environment else machine

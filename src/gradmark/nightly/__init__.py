@@ -1,0 +1,1 @@
+"""A nightly run: baselines, alert rules and notifications."""

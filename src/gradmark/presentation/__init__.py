@@ -1,1 +1,0 @@
-"""Records as people read them."""

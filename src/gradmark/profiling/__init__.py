@@ -1,0 +1,1 @@
+"""Traces a case, and reads and compares the traces."""

@@ -1,0 +1,119 @@
+"""Traces cases in workers, and reads where their time goes."""
+
+import re
+import shlex
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+from gradmark.compare.checkouts import Sides, cases_on_either, label_of
+from gradmark.compare.revisions import both_sides
+from gradmark.config.filters import Selection
+from gradmark.config.settings import Settings
+from gradmark.config.suites import read_suites
+from gradmark.model.alerts import Alert
+from gradmark.model.case import Case
+from gradmark.model.errors import GradmarkError
+from gradmark.profiling.costs import Profile
+from gradmark.profiling.traces import operator_costs
+from gradmark.project.layout import Project
+from gradmark.project.revisions import Repository
+from gradmark.runner.plan import Plan, prepare
+from gradmark.system.files import writing
+from gradmark.workers.parent.fork_server_pool import Interpreters
+from gradmark.workers.parent.worker import MIN_BUILD_TIMEOUT, Worker
+from gradmark.workers.protocol import CaseError
+
+TRACED_SECONDS = 0.1
+MAX_ITERATIONS = 10  # every iteration's graph is alive at once
+
+
+@dataclass(frozen=True)
+class Subject:
+    label: str
+    plan: Plan
+    case: Case
+
+    def folder(self, parent: Path) -> Path:
+        name = re.sub(r"[^\w=-]+", "-", self.label).strip("-")
+        return parent / (name if len(name) <= 100 else f"{name[:60]}-{self.case.id}-{name[-28:]}")
+
+
+@dataclass(frozen=True)
+class Request:
+    alert: Alert | None
+    suites: Sequence[str]
+    selection: Selection
+    base: str | None
+    head: str | None
+
+
+def choose(
+    project: Project, settings: Settings, request: Request, stack: ExitStack
+) -> list[Subject]:
+    """One subject, or the two to be compared. They stay usable until `stack` closes."""
+    settings = settings.model_copy(update={"interpreters": 1})
+    alert, base, head = request.alert, request.base, request.head
+    if alert and alert.good and not base and (alert.good != alert.bad or alert.dirty):
+        base, head = alert.good, None if alert.dirty else alert.bad
+    plans: Sequence[Plan]
+    if base:
+        sides = Sides(project, settings, Repository.of(project))
+        old, new = sides.repository.resolve(base), sides.repository.resolve(head) if head else None
+        plans = stack.enter_context(both_sides(sides, old, new))
+        labels = [f" at {label_of(commit)}" for commit in (old, new)]
+    else:
+        plans, labels = [prepare(project, settings, stack.enter_context(Interpreters(1)))], [""]
+    cases = [alert.case] if alert else _narrow_to(_cases(project, plans, request), 1 if base else 2)
+    return [
+        Subject(f"{case}{label}", plan.with_cases(cases), case)
+        for plan, label in zip(plans, labels, strict=True)
+        for case in cases
+    ]
+
+
+def _cases(project: Project, plans: Sequence[Plan], request: Request) -> list[Case]:
+    """A built-in op that the usual suites lack is looked for in the built-in nightly."""
+    try:
+        return cases_on_either(plans, read_suites(project, request.suites), request.selection)
+    except GradmarkError as error:
+        if request.suites or "nightly" in project.own_suites():
+            raise
+        try:
+            return cases_on_either(plans, read_suites(project, ["nightly"]), request.selection)
+        except GradmarkError:
+            raise error from None
+
+
+def _narrow_to(cases: Sequence[Case], most: int) -> list[Case]:
+    """At most `most` implementations at one point, or else an error that says how to choose."""
+    if len({case.point for case in cases}) == 1 and len(cases) <= most:
+        return list(cases)
+    shown = "\n".join(f"  {case}" for case in cases[:8]) + "\n  ..." * (len(cases) > 8)
+    wanted = "one case, or two implementations at one point" if most > 1 else "one case"
+    raise GradmarkError(
+        f"{len(cases)} cases match; pick {wanted}:\n{shown}\n"
+        f"The first is: {shlex.join(cases[0].filters())}"
+    )
+
+
+def profile(subject: Subject, parent: Path) -> Profile:
+    """Raises `CaseError` if the implementation fails."""
+    plan, case, folder = subject.plan, subject.case, subject.folder(parent).resolve()
+    if foregone := plan.foregone(case):
+        raise CaseError(foregone.status, foregone.reason or "")
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+    timeout = max(plan.settings.timeout, MIN_BUILD_TIMEOUT)
+    with Worker(plan.interpreters) as worker:
+        job = "gradmark.workers.child.jobs:CaseJob"
+        worker.call(job, plan.assignment(case), timeout=timeout, doing="loading")
+        worker.call("first_call", 0, timeout=timeout, doing="in its first call")
+        worker.call("warm_up", timeout=timeout, doing="warming up")
+        turn = worker.call("take_turn", timeout=timeout, doing="warming up")
+        fitting = round(TRACED_SECONDS * 1e9 / max(min(turn.samples_ns("total")), 1))
+        iterations = max(1, min(fitting, MAX_ITERATIONS))
+        worker.call("record_traces", folder, iterations, timeout=timeout, doing="being traced")
+    phases = (operator_costs(folder, phase, iterations) for phase in ("forward", "backward"))
+    return Profile(subject.label, tuple(cost for costs in phases for cost in costs))

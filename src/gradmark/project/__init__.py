@@ -1,0 +1,1 @@
+"""A user's project: finding its ops, and copying it at other git revisions."""

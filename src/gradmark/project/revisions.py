@@ -1,0 +1,116 @@
+"""Copies of a project at other revisions. Nothing here writes to the user's tree or repository."""
+
+import functools
+import os
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from gradmark.model.errors import GradmarkError
+from gradmark.project.git import GitError, commit_named, git, working_files
+from gradmark.project.layout import Project
+from gradmark.project.sources import is_an_environment
+from gradmark.system.secrets import without_secrets
+
+BUILD_LINES_SHOWN = 20
+
+
+class RevisionBuildError(GradmarkError):
+    pass
+
+
+@dataclass(frozen=True)
+class Repository:
+    top: Path
+    prefix: str  # the project's folder within it
+
+    @classmethod
+    def of(cls, project: Project) -> "Repository":
+        try:
+            top = Path(git(project.root, "rev-parse", "--show-toplevel"))
+        except GitError as error:
+            raise GitError(f"revisions need a git repository ({error})") from None
+        return cls(top, git(project.root, "rev-parse", "--show-prefix"))
+
+    @property
+    def is_shallow(self) -> bool:
+        return git(self.top, "rev-parse", "--is-shallow-repository") == "true"
+
+    def resolve(self, revision: str) -> str:
+        try:
+            return commit_named(self.top, revision)
+        except GitError:
+            advice = (
+                "; this clone is shallow, so run `git fetch --unshallow`, or set `fetch-depth: 0`"
+                if self.is_shallow
+                else ""
+            )
+            raise GitError(f"unknown revision {revision!r}{advice}") from None
+
+    def subject(self, commit: str) -> str:
+        return git(self.top, "show", "--no-patch", "--no-show-signature", "--format=%s", commit)
+
+    @contextmanager
+    def checkout(self, commit: str | None, store: Path) -> Iterator[Project]:
+        """The project at a commit, or for None as the working tree has it, less the store."""
+        # Every copy's path has the same length, which keeps the workers' heaps alike.
+        with tempfile.TemporaryDirectory(prefix="gradmark-", ignore_cleanup_errors=True) as folder:
+            copy = Path(folder).resolve() / "tree"
+            if commit:
+                _export(self.top, commit, copy, Path(folder) / "index")
+            else:
+                _snapshot(self.top, copy, store.resolve())
+            (copy / self.prefix).mkdir(parents=True, exist_ok=True)
+            yield Project(copy / self.prefix, copy_of=(self.top, copy))
+
+
+def build(project: Project, command: str, python: str, label: str) -> None:
+    """Run the build command in a revision's copy, with that side's Python first on the PATH."""
+    path = os.pathsep.join([str(Path(python).parent), os.environ.get("PATH", "")])
+    done = subprocess.run(
+        command,
+        shell=True,
+        cwd=project.root,
+        env=without_secrets(os.environ) | {"PATH": path},
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+    )
+    if done.returncode:
+        lines = done.stdout.decode(errors="replace").splitlines()[-BUILD_LINES_SHOWN:]
+        summary = f"the build of {label} ended with code {done.returncode}"
+        raise RevisionBuildError(project.scrubbed("\n".join([summary, *lines])))
+
+
+def _export(top: Path, commit: str, target: Path, index: Path) -> None:
+    """Through an index of its own. `git archive` would leave out files marked export-ignore."""
+    target.mkdir(parents=True, exist_ok=True)
+    index.unlink(missing_ok=True)
+    private = {"GIT_INDEX_FILE": str(index)}
+    whole = ("-c", "core.sparseCheckout=false", "-c", "core.splitIndex=false")
+    git(top, *whole, "read-tree", commit, **private)
+    git(top, *whole, "checkout-index", "--all", f"--prefix={target}/", **private)
+    for entry in git(top, "ls-tree", "-r", "-z", commit).split("\0"):
+        details, _, name = entry.partition("\t")
+        if details.startswith("160000") and (top / name / ".git").exists():
+            _export(top / name, details.split()[-1], target / name, index)
+
+
+def _snapshot(top: Path, target: Path, store: Path) -> None:
+    """Hidden files go too, as they do in a commit's copy: a build may need them."""
+    is_environment = functools.cache(lambda folder: is_an_environment(top / folder))
+    for name in working_files(top):
+        source = top / name
+        if source.is_relative_to(store) or "__pycache__" in name.parts:
+            continue
+        if source.is_dir() and not source.is_symlink():
+            if (source / ".git").exists():
+                _snapshot(source, target / name, store)
+        elif not any(map(is_environment, name.parents[:-1])):
+            (target / name).parent.mkdir(parents=True, exist_ok=True)
+            with suppress(FileNotFoundError):  # deleted, and not yet committed
+                shutil.copy2(source, target / name, follow_symlinks=False)

@@ -1,0 +1,1 @@
+"""Results as people read them: terminal, HTML, Markdown and JUnit."""

@@ -1,0 +1,76 @@
+"""Alerts in words, for the terminal, messages and reports alike."""
+
+import shlex
+from collections.abc import Iterable
+
+from gradmark.model.alerts import Alert
+from gradmark.model.records import Status
+from gradmark.report import units
+from gradmark.report.wording import change_lines
+
+_FIRST = (Status.WRONG, Status.CRASHED, Status.TIMEOUT, Status.ERROR)
+
+
+def grouped(alerts: Iterable[Alert]) -> list[list[Alert]]:
+    """Those of one implementation with one cause belong together. The worst come first."""
+
+    def urgency(alert: Alert) -> tuple[object, ...]:
+        rank = _FIRST.index(alert.status) if alert.status in _FIRST else len(_FIRST)
+        return rank, alert.status is Status.SKIPPED, alert.worst.urgency
+
+    groups: dict[object, list[Alert]] = {}
+    for alert in sorted(alerts, key=urgency):
+        kind = None if alert.status.is_correct else alert.status
+        groups.setdefault((alert.case.op, alert.case.implementation, kind, alert.bad), []).append(
+            alert
+        )
+    return list(groups.values())
+
+
+def size_of(alert: Alert) -> str:
+    row = alert.worst
+    if alert.status is Status.SKIPPED:
+        return f"no longer measured: {row.reason}"
+    if row.interval is None:
+        return f"{alert.status}: {row.reason}".partition("\n")[0]
+    values = " → ".join(units.of_metric(row.metric, value) for value in (row.old, row.new))
+    others = ", ".join(units.METRIC_NAMES[name] for name in alert.metrics if name != row.metric)
+    text = f"{units.METRIC_NAMES[row.metric]} {units.change(row.interval)}, {values}"
+    return f"{text}; also {others}" if others else text
+
+
+def cause_of(alert: Alert) -> str:
+    changes = "; ".join(change_lines(alert.environment_changes))
+    if alert.bad is None or (alert.good == alert.bad and not alert.dirty):
+        return (
+            f"the environment changed: {changes}"
+            if changes
+            else "no change of code or environment is known"
+        )
+    where = (
+        f"{alert.good[:10]}..{alert.bad[:10]}" if alert.good else f"at or before {alert.bad[:10]}"
+    )
+    where += " and uncommitted changes" * alert.dirty
+    return f"commits {where}" + f"; the environment changed too: {changes}" * bool(changes)
+
+
+def commands_for(alert: Alert) -> dict[str, str]:
+    """What to run next, by what it does."""
+    case, is_from_probes = alert.case, "check" in alert.metrics
+    filters = ["--op", case.op] if case.implementation == "*" else case.filters()
+    selection = [*(word for suite in alert.suites for word in ("--suite", suite)), *filters]
+    good, bad = (alert.good or "")[:12], (alert.bad or "")[:12]
+    if alert.status is Status.WRONG or is_from_probes:
+        device = [] if case.device == "cpu" else ["--device", case.device]
+        commands = {"reproduce": ["check", case.op, "-i", case.implementation, *device]}
+    elif alert.status.is_correct and good and bad and (good != bad or alert.dirty):
+        commands = {"reproduce": ["compare", good, *([] if alert.dirty else [bad]), *selection]}
+    else:
+        commands = {"reproduce": ["run", *alert.suites, *filters]}
+    if alert.status.is_correct:
+        commands["profile"] = ["profile", alert.id]
+    if good and bad and good != bad and alert.status is not Status.SKIPPED and not is_from_probes:
+        probes = ["--probes"] if alert.status is Status.WRONG else []
+        commands["bisect"] = ["bisect", good, bad, *selection, *probes]
+    commands["accept"] = ["alerts", "accept", alert.id]
+    return {name: shlex.join(["gradmark", *words]) for name, words in commands.items()}

@@ -1,0 +1,108 @@
+"""A report's first screen, which both formats share: what needs attention, and what is fastest."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+
+from gradmark.model.case import Case
+from gradmark.model.comparisons import STATUS, Verdict, by_case, is_vacuous
+from gradmark.model.records import Measurement, Status, Winner
+from gradmark.report import units
+from gradmark.report.alerts import cause_of, commands_for, grouped, size_of
+from gradmark.report.contents import Report
+from gradmark.report.wording import host_time
+from gradmark.stats.ranking import across_devices
+
+ALL_WELL = "Nothing needs attention"
+_LABELS = (
+    "wrong",
+    "crashed",
+    "timeout",
+    "error",
+    "slower",
+    "more memory",
+    "less accurate",
+    "missing",
+)
+
+
+@dataclass(frozen=True)
+class Concern:
+    label: str
+    case: Case
+    text: str
+    cause: str | None = None
+    alert_id: str | None = None
+    commands: tuple[tuple[str, str], ...] = ()
+
+
+def concerns(report: Report) -> list[Concern]:
+    """One for each case, worst first. A peer's troubles and accepted ones are left out."""
+    found: dict[Case, Concern] = {}
+    for alert in (alert for group in grouped(report.alerts) for alert in group):
+        label = _label(alert.worst.metric, alert.status)
+        text = size_of(alert).removeprefix(f"{alert.status}: ")
+        commands = tuple(commands_for(alert).items())
+        found[alert.case] = Concern(label, alert.case, text, cause_of(alert), alert.id, commands)
+    for each in report.measurements:
+        is_bad = each.status is Status.WRONG or each.status.is_failure
+        if is_bad and not each.third_party and each.case.id not in report.accepted:
+            text = (each.reason or "").partition("\n")[0]
+            found.setdefault(each.case, Concern(each.status.value, each.case, text))
+    for case, rows in by_case(report.notes.comparisons).items() if not report.runs else ():
+        regressed = [x for x in rows if x.verdict is Verdict.REGRESSED and x.metric != STATUS]
+        if regressed and not rows[0].third_party:
+            text = "; ".join(
+                f"{units.METRIC_NAMES[x.metric]} {units.change(x.interval)}" for x in regressed
+            )
+            found.setdefault(case, Concern(_label(regressed[0].metric, Status.OK), case, text))
+    return sorted(found.values(), key=lambda concern: _LABELS.index(concern.label))
+
+
+def headline(report: Report, found: list[Concern]) -> str:
+    if found:
+        counts = Counter(concern.label for concern in found)
+        verb = "needs" if len(found) == 1 else "need"
+        parts = ", ".join(f"{count} {label}" for label, count in counts.items())
+        return f"{units.count(len(found), 'case')} {verb} attention: {parts}"
+    if not any(each.status.is_correct for each in report.measurements):
+        return "Nothing was measured"
+    if not report.runs and is_vacuous(report.notes.comparisons):
+        return "Nothing was compared"
+    return ALL_WELL
+
+
+def champions(report: Report) -> list[Winner]:
+    """For each op, the winner at its largest point."""
+    largest: dict[str, Winner] = {}
+    for point, winner in report.winners.items():
+        held = largest.get(point.op)
+        if held is None or math.prod(point.shape) > math.prod(held.measurement.case.shape):
+            largest[point.op] = winner
+    return list(largest.values())
+
+
+def device_rows(report: Report) -> list[tuple[Measurement, str, str]]:
+    """The best on each device, its lead over the slowest device, and its host's time."""
+    rows = []
+    for slowest, *others in across_devices(report.winners):
+        for each in (slowest, *others):
+            lead = (slowest.median_s("total") or 0) / (each.median_s("total") or 1)
+            text = f"{units.digits(lead)}× {slowest.case.device}" if each is not slowest else ""
+            rows.append((each, text, host_time(each)))
+    return rows
+
+
+def lead_of(winner: Winner) -> str:
+    best = winner.measurement
+    if best.speedup is None or best.case.implementation == best.baseline:
+        return "the baseline"
+    return f"{units.speedup(best.speedup)} over {best.baseline}"
+
+
+def _label(metric: str, status: Status) -> str:
+    if not status.is_correct:
+        return "missing" if status is Status.SKIPPED else status.value
+    if metric.endswith("_s"):
+        return "slower"
+    return "more memory" if metric.endswith("_bytes") else "less accurate"

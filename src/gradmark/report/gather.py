@@ -1,0 +1,119 @@
+"""Gathers what a report shows, and writes it."""
+
+import shlex
+import sys
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from gradmark.config.settings import Settings
+from gradmark.model.alerts import NightNotes
+from gradmark.model.comparisons import Contrast, environment_changes
+from gradmark.model.errors import Warn
+from gradmark.model.records import RunHeader
+from gradmark.project.layout import Project
+from gradmark.report.contents import Report, Track
+from gradmark.report.html.page import to_html
+from gradmark.report.markdown import to_markdown
+from gradmark.stats.ranking import winners
+from gradmark.stats.steps import detect_steps
+from gradmark.store.alert_log import AlertLog
+from gradmark.store.night_notes import read_notes
+from gradmark.store.run_names import find_run
+from gradmark.store.runs import StoredRun, stored_runs
+from gradmark.store.series import read_series
+from gradmark.system.files import write_text, writing
+
+
+def report_on_store(settings: Settings, root: Path, run_name: str, warn: Warn) -> Report:
+    """One run, with the history that led to it."""
+    runs = stored_runs(settings.store, warn)
+    chosen = find_run(runs, run_name, root)
+    is_latest, runs = chosen is runs[-1], runs[: runs.index(chosen) + 1]
+    run = chosen.read()
+    header, measurements = run.header, run.measurements
+    machines = {each.case: run.machine_of(each) for each in measurements}
+    log = AlertLog(settings.store, warn)
+    notes, cases = read_notes(chosen.folder, warn), {each.case for each in measurements}
+    alerts = [x for x in log.open.values() if x.case in cases] if is_latest else notes.alerts
+    notes = replace(notes, notices=(*notes.notices, *filter(None, [chosen.gap])))
+    before = [each.header for each in runs[:-1] if each.header.machine == header.machine][-1:]
+    commit = (
+        f"commit {header.commit[:10]}{' with changes' * bool(header.dirty)}"
+        if header.commit
+        else ""
+    )
+    return Report(
+        ", ".join(header.suites) or header.run_id,
+        " · ".join(
+            filter(
+                None,
+                [f"{header.started:%Y-%m-%d %H:%M} UTC", commit, *dict.fromkeys(machines.values())],
+            )
+        ),
+        _command_for(header),
+        measurements,
+        notes,
+        alerts,
+        frozenset(log.accepted),
+        {"run": header.run_id, **run.environment},
+        environment_changes(before[0].environment, header.environment) if before else {},
+        [each.header for each in runs],
+        _tracks(runs, log, warn),
+        winners(measurements),
+        machines,
+    )
+
+
+def report_on_contrast(contrast: Contrast) -> Report:
+    method = (
+        "measured side by side"
+        if contrast.is_paired
+        else "separate runs, so only large changes show"
+    )
+    command = Project(Path.cwd()).scrubbed(shlex.join(["gradmark", *sys.argv[1:]]))
+    return Report(
+        f"{contrast.old} → {contrast.new}",
+        method,
+        command,
+        contrast.measurements,
+        NightNotes(contrast.comparisons),
+        environment=contrast.environment,
+        environment_changes=contrast.environment_changes,
+        winners=winners(contrast.measurements),
+    )
+
+
+def write_reports(report: Report, paths: Iterable[str]) -> None:
+    for path in paths:
+        is_markdown = Path(path).suffix.casefold() in (".md", ".markdown")
+        write_text(path, to_markdown(report) if is_markdown else to_html(report))
+
+
+def append_summary(report: Report, path: str) -> None:
+    with writing(Path(path)), Path(path).open("a", encoding="utf-8", errors="replace") as summary:
+        summary.write(to_markdown(report) + "\n")
+
+
+def _command_for(header: RunHeader) -> str:
+    method = header.environment.get("method")
+    return f"# measured by {method}" if method else shlex.join(["gradmark", "run", *header.suites])
+
+
+def _tracks(runs: Sequence[StoredRun], log: AlertLog, warn: Warn) -> list[Track]:
+    position = {run.header.run_id: index for index, run in enumerate(runs)}
+    raised: dict[object, list[int]] = {}
+    for alert in log.raised.values():
+        raised.setdefault(alert.case, []).append(position.get(alert.opened, -1))
+    tracks = []
+    for series in read_series(runs, warn):
+        if len(series.runs) > 1:
+            nights, times = [position[run.run_id] for run in series.runs], series.values["total_s"]
+            opened = [night for night in raised.get(series.case, ()) if night in nights]
+            alerts = {nights.index(night): series.case.id for night in opened}
+            tracks.append(
+                Track(
+                    series.case, series.machine, nights, times.tolist(), detect_steps(times), alerts
+                )
+            )
+    return tracks

@@ -1,0 +1,96 @@
+"""What the page's script draws from, as plain JSON."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from gradmark.formats.csv_text import to_csv
+from gradmark.model.case import shape_text
+from gradmark.model.comparisons import environment_changes
+from gradmark.model.records import Measurement, RunHeader
+from gradmark.report import units
+from gradmark.report.contents import Report, Track
+from gradmark.report.wording import change_lines
+from gradmark.store.rows import SUMMARY, to_summary
+
+COLOURS = 12  # report.css defines as many
+
+
+def chart_data(report: Report) -> dict[str, Any]:
+    rows = ({**to_summary(x), "shape": shape_text(x.case.shape)} for x in report.measurements)
+    return {
+        "styles": list(styles(report).items()),
+        "cases": [_case(report, each) for each in report.measurements if each.median_s("total")],
+        "runs": _runs(report.runs),
+        "tracks": [_track(track) for track in report.tracks],
+        "csv": to_csv(SUMMARY, rows),
+    }
+
+
+def styles(report: Report) -> dict[str, int]:
+    """A number for each implementation's name, which picks its colour and its symbol.
+
+    With more names than colours, those that never meet in one op share a colour.
+    """
+    cases = [*(each.case for each in report.measurements), *(track.case for track in report.tracks)]
+    ops_of: dict[str, set[str]] = {}
+    for case in cases:
+        ops_of.setdefault(case.implementation, set()).add(case.op)
+    chosen: dict[str, int] = {}
+    for name, ops in ops_of.items():
+        taken = {chosen[other] % COLOURS for other in chosen if ops_of[other] & ops}
+        first = max(chosen.values(), default=-1) + 1
+        free = (style for style in range(first, first + COLOURS) if style % COLOURS not in taken)
+        chosen[name] = next(free, first)
+    return chosen
+
+
+def _case(report: Report, measurement: Measurement) -> dict[str, Any]:
+    case, winner = measurement.case, report.winners.get(measurement.case.point)
+    totals = measurement.observations_s("total")
+    errors = [x for x in (measurement.value_error, measurement.grad_error) if x is not None]
+    return {
+        **case.to_json(),
+        "shape": shape_text(case.shape),
+        "params": str(case.params) or "none",
+        "size": math.prod(case.shape),
+        **{phase: measurement.median_s(phase) for phase in ("forward", "backward", "total")},
+        "low": min(totals, default=measurement.median_s("total")),
+        "high": max(totals, default=measurement.median_s("total")),
+        "peak": measurement.peak_bytes,
+        "saved": measurement.saved_bytes,
+        "error": max(errors, default=None),
+        "wins": bool(winner and winner.measurement is measurement and not winner.level_with),
+    }
+
+
+def _runs(headers: Sequence[RunHeader]) -> list[dict[str, Any]]:
+    runs = []
+    latest: dict[str, RunHeader] = {}
+    for header in headers:
+        before, latest[header.machine] = latest.get(header.machine, header), header
+        runs.append(
+            {
+                "started": f"{header.started:%Y-%m-%d %H:%M:%S}",
+                "commit": (header.commit or units.ABSENT)[:10] + "+" * bool(header.dirty),
+                "changes": change_lines(
+                    environment_changes(before.environment, header.environment)
+                ),
+            }
+        )
+    return runs
+
+
+def _track(track: Track) -> dict[str, Any]:
+    """Times go as whole thousandths of their logarithm, and nights as gaps, to save bytes."""
+    return {
+        "id": track.case.id,
+        "op": track.case.op,
+        "implementation": track.case.implementation,
+        "setting": track.case.setting,
+        "machine": track.machine,
+        "gaps": [b - a for a, b in zip([0, *track.nights], track.nights, strict=False)],
+        "logs": [round(1000 * math.log(x)) if 0 < x < math.inf else None for x in track.seconds],
+        "steps": list(track.steps),
+        "alerts": list(track.alerts),
+    }

@@ -1,0 +1,143 @@
+"""A report as one HTML file. Text is escaped by the template; charts are drawn in the browser."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.resources import files
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from plotly.offline import get_plotlyjs
+
+from gradmark.model.comparisons import Comparison, Verdict, by_case
+from gradmark.model.findings import Finding, worst
+from gradmark.model.records import Measurement, Status
+from gradmark.report import digest, units, wording
+from gradmark.report.contents import Report
+from gradmark.report.html.chart_data import COLOURS, chart_data, styles
+
+SCRIPTS = ("plotting.js", "ops.js", "history.js", "tables.js")
+GLYPHS = "●■◆▲▼✚✖"  # the symbols of plotting.js, in order
+WIDEST = math.log(2)  # the ends of the axis on which a comparison's interval is drawn
+
+
+@dataclass(frozen=True)
+class GridCell:
+    status: Status
+    error: float | None
+
+
+@dataclass(frozen=True)
+class OpSection:
+    name: str
+    anchor: str
+    is_timed: bool
+    is_imported: bool  # and so never checked
+    columns: list[str]
+    grid: dict[str, list[GridCell | None]]  # by implementation
+    probed: dict[str, Status]
+    findings: list[tuple[str, Finding]]
+
+
+def to_html(report: Report) -> str:
+    loader = PackageLoader(__package__, "assets")
+    templates = Environment(
+        loader=loader,
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+    assets, found = files(__package__) / "assets", digest.concerns(report)
+    headline = digest.headline(report, found)
+    ops = dict.fromkeys(each.case.op for each in report.measurements)
+    changed: list[Comparison] = []
+    quiet: list[Comparison] = []
+    for rows in by_case(report.notes.comparisons).values():
+        is_quiet = rows[0].verdict in (Verdict.UNCHANGED, Verdict.INCONCLUSIVE)
+        (quiet if is_quiet else changed).extend(wording.worth_showing(rows))
+    return templates.get_template("report.html").render(
+        report=report,
+        concerns=found,
+        headline=headline,
+        is_fine=headline == digest.ALL_WELL,
+        champions=digest.champions(report),
+        devices=digest.device_rows(report),
+        machines=report.machines if len({*report.machines.values()}) > 1 else {},
+        tally=wording.tally_statuses((each.status for each in report.measurements), "case"),
+        changed=changed,
+        unchanged=quiet,
+        ops=[_section(report, name) for name in ops],
+        tracked={track.case for track in report.tracks},
+        styles={name: (n % COLOURS, GLYPHS[n % len(GLYPHS)]) for name, n in styles(report).items()},
+        data=chart_data(report),
+        stylesheet=(assets / "report.css").read_text("utf-8"),
+        script="\n".join((assets / name).read_text("utf-8") for name in SCRIPTS),
+        plotly=get_plotlyjs(),
+        units=units,
+        words=wording,
+        lead_of=digest.lead_of,
+        anchor_of=anchor_of,
+        span_of=_span_of,
+    )
+
+
+def anchor_of(op: str) -> str:
+    return "op-" + re.sub(r"[^\w]", lambda match: f"-{ord(match[0]):x}-", op)
+
+
+def _span_of(row: Comparison) -> list[float]:
+    """Where the interval's start, centre and end lie on the axis, in percent."""
+    assert row.interval is not None
+    ratios = (row.interval.low, row.interval.ratio, row.interval.high)
+    return [round(50 + 48 * max(-1, min(1, math.log(x) / WIDEST)), 1) for x in ratios]
+
+
+def _section(report: Report, op: str) -> OpSection:
+    measurements = [each for each in report.measurements if each.case.op == op]
+    reviews = [review for review in report.notes.reviews if review.op == op]
+    groups: dict[tuple[str, str], list[Measurement]] = {}
+    for each in measurements:
+        groups.setdefault(
+            (each.case.implementation, f"{each.case.dtype} {each.case.device}"), []
+        ).append(each)
+    columns = list(dict.fromkeys(column for _, column in groups))
+    findings = [
+        (review.implementation, finding)
+        for review in reviews
+        for finding in review.findings
+        if finding.severity != "note"
+    ]
+    explained = {name for name, _ in findings}
+    reasons = {
+        (each.case.implementation, each.status): each
+        for each in reversed(measurements)
+        if each.reason and each.case.implementation not in explained
+    }
+    findings += [
+        (name, Finding(each.case.setting, status, each.reason or ""))
+        for (name, status), each in reversed(reasons.items())
+    ]
+    return OpSection(
+        op,
+        anchor_of(op),
+        any(each.median_s("total") for each in measurements),
+        all(not each.case.threads for each in measurements),
+        columns,
+        {name: [_cell(groups.get((name, column), [])) for column in columns] for name, _ in groups},
+        {
+            x.implementation: worst(
+                *(y.status for y in reviews if y.implementation == x.implementation)
+            )
+            for x in reviews
+        },
+        findings,
+    )
+
+
+def _cell(measurements: Sequence[Measurement]) -> GridCell | None:
+    if not measurements:
+        return None
+    errors = [each.grad_error for each in measurements if each.grad_error is not None]
+    return GridCell(worst(*(each.status for each in measurements)), max(errors, default=None))

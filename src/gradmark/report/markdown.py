@@ -1,0 +1,148 @@
+"""A report as Markdown that fits a GitHub comment. The most pressing parts get the room."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+from gradmark.model.comparisons import by_case
+from gradmark.report import units
+from gradmark.report.contents import Report
+from gradmark.report.digest import (
+    ALL_WELL,
+    champions,
+    concerns,
+    device_rows,
+    headline,
+    lead_of,
+)
+from gradmark.report.wording import (
+    change_lines,
+    tally_statuses,
+    tally_verdicts,
+    verdict_text,
+    worth_showing,
+)
+
+LIMIT = 65_000  # bytes; GitHub takes 65,536 characters
+MAX_CELL = 300
+_RESERVE = 400  # for a table's frame, and its note of what was left out
+
+
+def to_markdown(report: Report) -> str:
+    found = concerns(report)
+    heading = headline(report, found)
+    lines = [f"## {'✅' if heading == ALL_WELL else '❌'} {heading}", ""]
+    lines += [f"**{_text(report.title)}** · {_text(report.subtitle)}", ""]
+    lines += [tally_statuses((each.status for each in report.measurements), "case") + "."]
+    if report.notes.comparisons:
+        lines[-1] += f" Compared, {tally_verdicts(report.notes.comparisons)}."
+    lines += [f"\n> {_text(notice)}" for notice in report.notes.notices[:5]]
+    if changes := change_lines(report.environment_changes)[:12]:
+        lines += ["", "The environment changed:", *(f"- {_text(line)}" for line in changes)]
+    command = report.command.replace("\n", " ")[:2000]
+    ending = f"\nTo reproduce:\n\n    {command}\n"
+    text = "\n".join(lines) + "\n"
+
+    tables: list[tuple[str, list[str], list[list[object]]]] = [
+        (
+            "Needs attention",
+            ["", "case", "what", "cause", "alert"],
+            [[x.label, x.case, x.text, x.cause, x.alert_id] for x in found],
+        ),
+        (
+            "Fastest correct implementations",
+            ["op", "at", "fastest", "total", "speedup (95%)", "level with"],
+            [
+                [
+                    (case := winner.measurement.case).op,
+                    case.setting,
+                    case.implementation,
+                    units.seconds(winner.measurement.median_s("total")),
+                    lead_of(winner),
+                    ", ".join(winner.level_with),
+                ]
+                for winner in champions(report)
+            ],
+        ),
+        (
+            "Devices",
+            ["fastest on its device", "total", "speed", "host's time"],
+            [
+                [each.case, units.seconds(each.median_s("total")), lead, host]
+                for each, lead, host in device_rows(report)
+            ],
+        ),
+        (
+            "Comparisons",
+            ["case", "metric", "old", "new", "change", "verdict", "reason"],
+            [
+                [
+                    case,
+                    units.METRIC_NAMES[row.metric],
+                    *(units.of_metric(row.metric, value) for value in (row.old, row.new)),
+                    units.change(row.interval),
+                    verdict_text(row),
+                    row.reason,
+                ]
+                for case, rows in by_case(report.notes.comparisons).items()
+                for row in worth_showing(rows)
+            ],
+        ),
+        (
+            "All cases",
+            ["case", "total", "speedup (95%)", "peak", "gradient error", "status", "reason"],
+            [
+                [
+                    each.case,
+                    units.seconds(each.median_s("total")),
+                    each.speedup and units.speedup(each.speedup),
+                    units.size(each.peak_bytes),
+                    units.error(each.grad_error),
+                    each.status,
+                    each.reason,
+                ]
+                for each in sorted(report.measurements, key=lambda each: each.status == "ok")
+            ],
+        ),
+    ]
+    for index, (title, headings, rows) in enumerate(tables):
+        room = (
+            LIMIT - len((text + ending).encode(errors="replace")) - _RESERVE * (len(tables) - index)
+        )
+        is_folded = title == "All cases" or (title == "Comparisons" and len(rows) > 20)
+        text += _table(title, headings, rows, room, is_folded) if rows else ""
+    return text + ending
+
+
+def _table(
+    title: str,
+    headings: Sequence[str],
+    rows: Sequence[Sequence[object]],
+    room: int,
+    is_folded: bool,
+) -> str:
+    used = [column for column in range(len(headings)) if any(row[column] for row in rows)]
+
+    def line(cells: Iterable[str]) -> str:
+        return f"| {' | '.join(cells)} |"
+
+    lines = [line(headings[column] for column in used), line("---" for _ in used)]
+    for index, row in enumerate(rows):
+        text = line(_text(row[column] or "") for column in used)
+        room -= len(text.encode(errors="replace")) + 1
+        if room < 0:
+            lines.append(f"\n{len(rows) - index:,} more are in the HTML report.")
+            break
+        lines.append(text)
+    body = "\n".join(lines)
+    if is_folded:
+        return f"\n<details><summary>{title}</summary>\n\n{body}\n\n</details>\n"
+    return f"\n### {title}\n\n{body}\n"
+
+
+def _text(value: object) -> str:
+    """Nothing in it can become markup, a link, a mention or a new cell."""
+    text = " ".join(re.sub("[\x00-\x1f\x7f]", " ", str(value)).split())
+    text = text if len(text) <= MAX_CELL else f"{text[:MAX_CELL]}…"
+    text = text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+    text = re.sub(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", text)
+    return re.sub(r"@|#(?=\d)|:(?=//|\w+:)|www(?=\.)", "\\g<0>\u200b", text)

@@ -1,0 +1,20 @@
+"""Open alerts in the terminal."""
+
+from collections.abc import Iterable
+
+from gradmark.model.alerts import Alert
+from gradmark.report.alerts import cause_of, commands_for, grouped, size_of
+from gradmark.report.terminal.console import indent, say
+
+
+def show_alerts(alerts: Iterable[Alert]) -> None:
+    for group in grouped(alerts):
+        for alert in group:
+            say((alert.id, "bold red"), (f"  {alert.case}", "bold"))
+            say(indent(size_of(alert), 2))
+        if len(group) > 1:
+            say((f"For {group[0].id}, the worst of these:", "bold"))
+        say(f"  since run {group[0].opened}; {cause_of(group[0])}")
+        for name, command in commands_for(group[0]).items():
+            say((f"  {name + ':':11}", "dim"), command)
+        say()

@@ -1,0 +1,47 @@
+"""Comparisons in the terminal."""
+
+from collections.abc import Sequence
+
+from gradmark.model.comparisons import (
+    Comparison,
+    Contrast,
+    Verdict,
+    by_case,
+)
+from gradmark.report import units
+from gradmark.report.terminal.console import Cell, aligned, indent, say
+from gradmark.report.wording import change_lines, tally_verdicts, verdict_text, worth_showing
+
+STYLES = {Verdict.REGRESSED: "bold red", Verdict.IMPROVED: "green", Verdict.INCONCLUSIVE: "yellow"}
+
+
+def show_contrast(contrast: Contrast) -> None:
+    say((f"{contrast.old} → {contrast.new}", "bold"))
+    for line in change_lines(contrast.environment_changes):
+        say(f"  {line}")
+    say()
+    show_comparisons(contrast.comparisons)
+    say(tally_verdicts(contrast.comparisons))
+
+
+def show_comparisons(comparisons: Sequence[Comparison]) -> None:
+    """Of each case, the total time and whatever else is not unchanged."""
+    groups = {case: worth_showing(rows) for case, rows in by_case(comparisons).items()}
+    lines = iter(aligned([_cells(row) for rows in groups.values() for row in rows], (1, 2)))
+    for case, rows in groups.items():
+        say((f"{case}{' (peer)' if rows[0].third_party else ''}", "bold"))
+        for row in rows:
+            say(*next(lines))
+            if row.reason:
+                say(indent(row.reason, 6))
+    say()
+
+
+def _cells(row: Comparison) -> list[Cell]:
+    return [
+        units.METRIC_NAMES[row.metric],
+        units.of_metric(row.metric, row.old),
+        units.of_metric(row.metric, row.new),
+        units.change(row.interval),
+        (verdict_text(row), STYLES.get(row.verdict, "dim")),
+    ]

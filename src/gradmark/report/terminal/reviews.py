@@ -1,0 +1,20 @@
+"""The gradient checker's findings in the terminal."""
+
+from gradmark.model.findings import Review
+from gradmark.model.records import Status
+from gradmark.report.terminal.console import indent, say
+from gradmark.report.terminal.run_table import status_cell
+
+_STYLES = {"error": "bold red", "warning": "yellow", "note": "dim"}
+
+
+def show_review(review: Review, with_notes: bool) -> None:
+    text, style = status_cell(review.status)
+    name = f"{review.op}/{review.implementation}{' (peer)' if review.third_party else ''}"
+    say((f"{text:8}", style), name, f" on {review.device}" * (review.device != "cpu"))
+    for finding in review.findings:
+        if finding.severity != "note" or with_notes or review.status is Status.SKIPPED:
+            first, _, rest = finding.message.partition("\n")
+            say((f"  {finding.severity} [{finding.probe}] ", _STYLES[finding.severity]), first)
+            if rest:
+                say(indent(rest, 4))

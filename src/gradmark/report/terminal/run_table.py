@@ -1,0 +1,80 @@
+"""A run in the terminal."""
+
+from collections.abc import Sequence
+
+from gradmark.model.case import by_point
+from gradmark.model.records import PHASES, Measurement, Status
+from gradmark.report import units
+from gradmark.report.terminal.console import Cell, aligned, indent, say
+from gradmark.report.wording import host_time
+from gradmark.stats.ranking import fastest, leanest
+
+_HEADINGS = (
+    "",
+    "forward",
+    "backward",
+    "total",
+    "speedup (95%)",
+    "peak",
+    "saved",
+    "error",
+    "status",
+)
+_STYLES = {Status.OK: "green", Status.SUSPECT: "yellow", Status.SKIPPED: "dim"}
+MAX_REASON_LINES = 20
+
+
+def status_cell(status: Status) -> tuple[str, str]:
+    return status.value, _STYLES.get(status, "bold red")
+
+
+def show_measurements(measurements: Sequence[Measurement]) -> None:
+    groups = by_point(measurements)
+    rows = [_row(each, group) for group in groups.values() for each in group]
+    headings, *lines = aligned([[(text, "dim") for text in _HEADINGS], *rows], (1, 2, 3, 5, 6, 7))
+    remaining = iter(lines)
+    for point, group in groups.items():
+        say((str(point), "bold"))
+        say(*headings)
+        for measurement in group:
+            say(*next(remaining))
+            if measurement.reason:
+                say(indent(_shortened(measurement.reason), 6))
+        say()
+
+
+def _row(measurement: Measurement, group: Sequence[Measurement]) -> list[Cell]:
+    name = measurement.case.implementation
+    errors = [
+        each for each in (measurement.value_error, measurement.grad_error) if each is not None
+    ]
+    if measurement.speedup is None:
+        speedup = units.ABSENT
+    else:
+        speedup = "baseline" if name == measurement.baseline else units.speedup(measurement.speedup)
+    status, style = status_cell(measurement.status)
+    host = [f"host {host_time(measurement)}"] if measurement.host_s else []
+    return [
+        name + (" (peer)" if measurement.third_party else ""),
+        *(units.seconds(measurement.median_s(phase)) for phase in PHASES),
+        speedup,
+        units.size(measurement.peak_bytes),
+        units.size(measurement.saved_bytes),
+        units.error(max(errors, default=None)),
+        (", ".join([status, *_distinctions(measurement, group), *host]), style),
+    ]
+
+
+def _distinctions(measurement: Measurement, group: Sequence[Measurement]) -> list[str]:
+    """Fastest and leanest, each only where it is clear of every other correct implementation."""
+    winner = fastest(group) if sum(each.speedup is not None for each in group) > 1 else None
+    is_fastest = winner is not None and winner.measurement is measurement and not winner.level_with
+    is_leanest = leanest(group) is measurement
+    return ["fastest"] * is_fastest + ["leanest"] * is_leanest
+
+
+def _shortened(reason: str) -> str:
+    lines = reason.splitlines()
+    if len(lines) > MAX_REASON_LINES:
+        lines[MAX_REASON_LINES:] = ["[the rest is in the stored run]"]
+    return "\n".join(lines)

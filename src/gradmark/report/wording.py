@@ -1,0 +1,42 @@
+"""Phrases about runs and comparisons that every kind of report shares."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from gradmark.model.comparisons import Comparison, EnvironmentChanges, Verdict, by_case
+from gradmark.model.records import Measurement, Status
+from gradmark.report import units
+
+
+def worth_showing(rows: Sequence[Comparison]) -> list[Comparison]:
+    shown = [row for row in rows if row.metric == "total_s" or row.verdict is not Verdict.UNCHANGED]
+    return shown or list(rows[:1])
+
+
+def tally_verdicts(comparisons: Sequence[Comparison]) -> str:
+    """Each case counts once, under its most pressing verdict."""
+    counts = Counter(rows[0].verdict for rows in by_case(comparisons).values())
+    parts = ", ".join(f"{counts[verdict]} {verdict}" for verdict in Verdict if counts[verdict])
+    return f"{units.count(counts.total(), 'case')}: {parts}".removesuffix(": ")
+
+
+def change_lines(changes: EnvironmentChanges) -> list[str]:
+    return [f"{name}: {old or 'none'} → {new or 'none'}" for name, (old, new) in changes.items()]
+
+
+def verdict_text(row: Comparison) -> str:
+    if row.detectable is None:
+        return row.verdict.value
+    return f"{row.verdict} (could see {units.percent(row.detectable)} or more)"
+
+
+def host_time(measurement: Measurement) -> str:
+    if measurement.host_s is None:
+        return ""
+    return units.seconds(measurement.host_s) + ", launch-bound" * measurement.is_host_bound
+
+
+def tally_statuses(statuses: Iterable[Status], noun: str) -> str:
+    counts = Counter(statuses)
+    parts = ", ".join(f"{counts[status]} {status}" for status in Status if counts[status])
+    return f"{units.count(counts.total(), noun)}: {parts}".removesuffix(": ")

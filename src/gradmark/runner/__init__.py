@@ -1,0 +1,1 @@
+"""Plans cases, then checks and measures them, here or on a cluster."""

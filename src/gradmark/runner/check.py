@@ -1,0 +1,156 @@
+"""Runs the gradient probes on implementations, as many at once as there are interpreters."""
+
+import math
+import queue
+import shlex
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+
+from gradmark.model.case import Case, Params, Shape, device_kind
+from gradmark.model.catalogue import Catalogue, ImplementationEntry, OpEntry
+from gradmark.model.dtypes import DTYPES
+from gradmark.model.findings import Finding, Review, subject_of, worst
+from gradmark.model.records import Status
+from gradmark.runner.dispatch import share_out
+from gradmark.runner.plan import Plan
+from gradmark.runner.progress import ProgressBar, ShareDone
+from gradmark.system.hardware import usable_cpus
+from gradmark.workers.cluster import Undone
+from gradmark.workers.parent.probing import examine, probe_names
+from gradmark.workers.protocol import FOR_PROBES, MAX_GPU_WORKERS
+
+MAX_VARIANTS = 8
+
+
+@dataclass(frozen=True)
+class Target:
+    op: OpEntry
+    implementation: ImplementationEntry
+    variants: tuple[Params, ...]
+    device: str = "cpu"
+    shape: Shape = ()  # from a suite, for an op that turns out not to be 2-D
+
+
+def variants_of(op: OpEntry, cases: Iterable[Case]) -> tuple[Params, ...]:
+    """The op's example params, or else those that suites give it."""
+    swept = dict.fromkeys(case.params for case in cases if case.op == op.name)
+    return op.example_params or tuple(swept)[:MAX_VARIANTS] or (Params(),)
+
+
+def smallest_shape(op: OpEntry, cases: Iterable[Case]) -> Shape:
+    return min((case.shape for case in cases if case.op == op.name), key=math.prod, default=())
+
+
+def targets_of(catalogue: Catalogue, cases: Sequence[Case]) -> list[Target]:
+    """Each implementation once on each kind of device that its cases use."""
+    targets = {}
+    for case in cases:
+        if subject_of(case) not in targets:
+            op = catalogue.ops[case.op]
+            entry, variants = op.implementations[case.implementation], variants_of(op, cases)
+            target = Target(op, entry, variants, case.device, smallest_shape(op, cases))
+            targets[subject_of(case)] = target
+    return list(targets.values())
+
+
+@dataclass(frozen=True)
+class Checker:
+    plan: Plan
+    probes: Sequence[str]
+
+    def review_all(self, targets: Sequence[Target]) -> Iterator[Review]:
+        slots: queue.SimpleQueue[int] = queue.SimpleQueue()
+        count = min(len(self.plan.interpreters), len(usable_cpus()))
+        if any(target.device != "cpu" for target in targets):
+            count = min(count, MAX_GPU_WORKERS)
+        for slot in range(count):
+            slots.put(slot)
+        if "transforms" in self.probes:  # which would load them in a worker, and then in its server
+            self.plan.interpreters.want(FOR_PROBES)
+
+        def review(target: Target) -> Review:
+            slot = slots.get()  # a fork server takes one request at a time
+            try:
+                self.plan.interpreters.refresh(slot)
+                return self._review(target, slot)
+            finally:
+                slots.put(slot)
+
+        pool = ThreadPoolExecutor(count)
+        try:
+            yield from pool.map(review, targets)
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def _review(self, target: Target, slot: int) -> Review:
+        op, entry = target.op, target.implementation
+        kind = device_kind(target.device)
+        dtype = (entry.dtypes or DTYPES)[0]
+        absence = self.plan.device_obstacles[target.device]
+        if obstacle := absence or entry.obstacle(dtype, target.device):
+            skipped = Finding("agreement", Status.SKIPPED, obstacle)
+            return Review(op.name, entry.name, Status.SKIPPED, (skipped,), entry.third_party, kind)
+        findings: list[Finding] = []
+        statuses = []
+        for params in target.variants:
+            case = Case(op.name, entry.name, target.shape, device=target.device, params=params)
+            assignment, timeout = self.plan.assignment(case), self.plan.settings.timeout
+            found = examine(self.plan.interpreters, slot, assignment, self.probes, timeout)
+            statuses.append(worst(*(each.status for each in found)) if found else Status.OK)
+            seen = {(each.probe, each.status) for each in findings}
+            findings += [
+                self._completed(each, target, params)
+                for each in found
+                if (each.probe, each.status) not in seen
+            ]
+        return Review(
+            op.name, entry.name, worst(*statuses), tuple(findings), entry.third_party, kind
+        )
+
+    def _completed(self, finding: Finding, target: Target, params: Params) -> Finding:
+        lines = [finding.message, *([f"Params: {params}"] if params.values else [])]
+        if finding.severity != "note":
+            file = target.implementation.file
+            words = ["gradmark", "check", str(file.path) if file.is_loose else target.op.name]
+            words += ["--op", target.op.name] * file.is_loose
+            words += ["-i", target.implementation.name, "--probe", finding.probe]
+            words += [word for param in params.words() for word in ("--param", param)]
+            words += ["--device", target.device] * (target.device != "cpu")
+            words += ["--seed", str(self.plan.settings.seed)]
+            lines.append(f"Reproduce: {shlex.join(map(self.plan.project.relative, words))}")
+        return replace(finding, message=self.plan.project.scrubbed("\n".join(lines)))
+
+
+def review_plan(plan: Plan, bar: ProgressBar) -> tuple[Review, ...]:
+    """The default probes, on every implementation that the plan can run."""
+    groups: dict[object, list[Case]] = {}
+    for case in plan.cases:
+        # One group keeps this machine's interpreters busy. A cluster needs many.
+        key = (case.op, case.device == "cpu") if plan.cluster else None
+        groups.setdefault(key, []).append(case)
+    reviews: list[Review] = []
+    with bar(len(plan.cases)) as progress:
+        for group, found in share_out(_review_group, [plan], list(groups.values()), progress):
+            reviews += _unreviewed(plan, group, found) if isinstance(found, Undone) else found
+    return tuple(reviews)
+
+
+def _unreviewed(plan: Plan, cases: Sequence[Case], undone: Undone) -> list[Review]:
+    """Probes that never ran must not read as probes that found nothing."""
+    finding = Finding("agreement", undone.status, f"the probes did not run: {undone.reason}")
+    return [
+        Review(op, name, undone.status, (finding,), plan.is_third_party(case), device)
+        for (op, name, device), case in {subject_of(case): case for case in cases}.items()
+    ]
+
+
+def _review_group(plans: Sequence[Plan], cases: Sequence[Case], report: ShareDone) -> list[Review]:
+    (plan,) = plans
+    _, probes = probe_names(plan.interpreters)
+    targets = targets_of(plan.catalogue, [case for case in cases if not plan.foregone(case)])
+    reviews = []
+    for review in Checker(plan, probes).review_all(targets):
+        reviews.append(review)
+        report(len(reviews) / len(targets))
+    return reviews

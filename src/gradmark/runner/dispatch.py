@@ -1,0 +1,53 @@
+"""Does a task for each group of cases: here, or on the machines of a cluster."""
+
+import secrets
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+
+from gradmark.config.settings import Settings
+from gradmark.model.case import Case, device_kind
+from gradmark.runner.plan import Plan
+from gradmark.runner.progress import Progress
+from gradmark.runner.remote_tasks import Errand, Result, Task, dismiss
+from gradmark.workers.cluster import Cluster, Job, Undone
+
+_SESSION = secrets.token_hex(8)
+
+
+@contextmanager
+def connected(address: str | None, settings: Settings) -> Iterator[Cluster | None]:
+    if address is None:
+        yield None
+        return
+    with Cluster(address, settings.timeout) as cluster:
+        yield cluster
+        cluster.tell_all(partial(dismiss, _SESSION))
+
+
+def share_out(
+    task: Task[Result], plans: Sequence[Plan], groups: Sequence[Sequence[Case]], progress: Progress
+) -> Iterator[tuple[Sequence[Case], Result | Undone]]:
+    """Each group with its result. From a cluster they come in any order."""
+    cluster, done = plans[0].cluster, 0
+    if cluster is None:
+        for group in groups:
+
+            def report(share: float, group: Sequence[Case] = group, done: int = done) -> None:
+                reached = share * len(group)
+                progress(group[min(int(reached), len(group) - 1)].point, done + reached)
+
+            yield group, task(plans, group, report)
+            done += len(group)
+        return
+    sides = tuple((plan.parcel, plan.reviews) for plan in plans if plan.parcel)
+    # The project's label is for its own machine. Under it, the cluster's would share one history.
+    settings = plans[0].settings.model_copy(update={"machine": None})
+    jobs = [
+        Job(Errand(_SESSION, task, sides, settings, group), device_kind(group[0].device) == "cuda")
+        for group in groups
+    ]
+    for index, result in cluster.run(jobs):
+        done += len(groups[index])
+        progress(groups[index][0].point, done)
+        yield groups[index], result

@@ -1,0 +1,145 @@
+"""From suites and filters to the cases that will run, and why the others will not."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from pathlib import Path
+
+from gradmark.config.filters import Selection
+from gradmark.config.settings import Settings
+from gradmark.config.suites import Suite, expand
+from gradmark.model.case import Case
+from gradmark.model.catalogue import Catalogue, OpFile
+from gradmark.model.findings import Review, subject_of
+from gradmark.model.records import Environment, Measurement, Status, absent
+from gradmark.project.layout import Project
+from gradmark.project.sources import Parcel, code_digest, pack
+from gradmark.system.hardware import has_glibc, memory_bytes, usable_cpus
+from gradmark.workers.cluster import Cluster
+from gradmark.workers.parent.case_runner import Contender, IsolatedContender
+from gradmark.workers.parent.discovery import discover, survey
+from gradmark.workers.parent.fork_server_pool import Interpreters
+from gradmark.workers.protocol import Assignment
+
+
+@dataclass(frozen=True)
+class Plan:
+    project: Project
+    settings: Settings
+    interpreters: Interpreters
+    catalogue: Catalogue
+    code: Callable[[], str]  # a digest of the sources, worked out once if it is asked for
+    suites: tuple[str, ...] = ()
+    cases: tuple[Case, ...] = ()
+    environment: Environment = field(default_factory=dict)
+    device_obstacles: Mapping[str, str | None] = field(default_factory=dict)
+    reviews: tuple[Review, ...] = ()  # what the probes found, where they have run
+    cluster: Cluster | None = None  # where its cases are measured, if not here
+    parcel: Parcel | None = None  # the project, packed for the cluster
+
+    def with_suites(self, suites: list[Suite], selection: Selection) -> "Plan":
+        plan = self.with_cases(selection.apply(expand(suites, self.catalogue)))
+        return replace(plan, suites=tuple(suite.name for suite in suites))
+
+    def with_cases(self, cases: Sequence[Case]) -> "Plan":
+        return replace(self.with_devices(case.device for case in cases), cases=tuple(cases))
+
+    def with_devices(self, devices: Iterable[str]) -> "Plan":
+        wanted = {*self.device_obstacles, *devices}
+        if self.environment and wanted == self.device_obstacles.keys():
+            return self
+        facts, obstacles = survey(self.interpreters, wanted)
+        facts = recorded_environment(facts, self.project, self.settings)
+        return replace(self, environment=facts, device_obstacles=obstacles)
+
+    def on_cluster(self, cluster: Cluster | None) -> "Plan":
+        parcel = pack(self.project, self.settings.store) if cluster else None
+        return replace(self, cluster=cluster, parcel=parcel)
+
+    def foregone(self, case: Case) -> Measurement | None:
+        """The record of a case that cannot start."""
+        broken = self.catalogue.broken_home(case.op)
+        if broken := broken or self.catalogue.broken_extension(case.op, case.implementation):
+            return self.unmeasured(case, Status.ERROR, str(broken))
+        entry = self.catalogue.implementation_of(case)
+        known = self.catalogue.ops[case.op].known_params if entry else None
+        if entry is None or (known is not None and not known >= {*case.params.values}):
+            return absent(case)  # the case comes from another revision
+        reason = self.device_obstacles[case.device] or entry.obstacle(case.dtype, case.device)
+        if not reason and case.threads > len(usable_cpus()):
+            reason = f"needs {case.threads} CPUs, and {len(usable_cpus())} can be used here"
+        if reason:
+            return self.unmeasured(case, Status.SKIPPED, reason)
+        review = self._review_of(case)
+        if review and review.status is Status.WRONG:
+            return self.unmeasured(case, Status.WRONG, review.gist or "")
+        return None
+
+    def unmeasured(self, case: Case, status: Status, reason: str) -> Measurement:
+        return Measurement(case, status, self.project.scrubbed(reason), self.is_third_party(case))
+
+    def is_third_party(self, case: Case) -> bool:
+        entry = self.catalogue.implementation_of(case)
+        return bool(entry and entry.third_party)
+
+    def reviewed(self, measurement: Measurement) -> Measurement:
+        """A case that is right in itself is suspect if the probes fault its implementation."""
+        review = self._review_of(measurement.case)
+        if measurement.status is not Status.OK or not review:
+            return measurement
+        is_faulted = review.status not in (Status.OK, Status.SKIPPED)
+        return (
+            replace(measurement, status=Status.SUSPECT, reason=review.gist)
+            if is_faulted
+            else measurement
+        )
+
+    def _review_of(self, case: Case) -> Review | None:
+        return next((each for each in self.reviews if each.subject == subject_of(case)), None)
+
+    def assignment(self, case: Case) -> Assignment:
+        op = self.catalogue.ops[case.op]
+        files = (op.file, op.implementations[case.implementation].file)
+        return Assignment(
+            self.project,
+            files,
+            case,
+            self.settings.seed,
+            pin_allocator=self.settings.allocator == "pinned",
+            flush_l2=self.settings.l2 == "flush",
+            memory_limit=self.settings.memory_limit or memory_bytes() // 2,
+            numba_cache=self._numba_cache if any(file.is_own for file in files) else None,
+        )
+
+    @property
+    def _numba_cache(self) -> Path | None:
+        """Numba notices no change outside a kernel's own file. A revision's copy starts empty."""
+        folder = self.project.root / "__pycache__"
+        return None if self.project.copy_of else folder / f"numba-{self.code()}"
+
+    def contender(self, case: Case) -> Contender:
+        assignment = self.assignment(case)
+        return IsolatedContender(
+            self.interpreters, assignment, self.settings.timeout, self.is_third_party(case)
+        )
+
+
+def prepare(
+    project: Project, settings: Settings, interpreters: Interpreters, files: Sequence[OpFile] = ()
+) -> Plan:
+    """A plan that knows the project's ops and those in `files`, and has no cases yet."""
+    catalogue = discover(interpreters, project, settings.timeout, files)
+    code = cache(partial(code_digest, project, settings.store))
+    return Plan(project, settings, interpreters, catalogue, code)
+
+
+def recorded_environment(facts: Environment, project: Project, settings: Settings) -> Environment:
+    """What a survey found, with the settings that bear on a measurement."""
+    facts = facts | {
+        "machine": os.environ.get("GRADMARK_MACHINE") or settings.machine or facts["machine"],
+        "allocator": settings.allocator if has_glibc() else "system",
+        "seed": str(settings.seed),
+        **({"l2": settings.l2} if "gpu" in facts else {}),
+    }
+    return {name: project.scrubbed(text) for name, text in facts.items()}

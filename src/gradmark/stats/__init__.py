@@ -1,0 +1,1 @@
+"""Statistics over samples: intervals, the verdict, rankings and step detection."""

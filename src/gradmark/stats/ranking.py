@@ -1,0 +1,48 @@
+"""Which implementation wins at a point. Only correct ones are timed, so only they can."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from gradmark.model.case import Case, by_point
+from gradmark.model.records import Measurement, Winner
+
+MEMORY_MARGIN = 1.02
+
+
+def winners(measurements: Sequence[Measurement]) -> dict[Case, Winner]:
+    points = by_point(measurements)
+    return {point: winner for point, group in points.items() if (winner := fastest(group))}
+
+
+def across_devices(found: Mapping[Case, Winner]) -> list[list[Measurement]]:
+    """For each problem that ran on several devices, the fastest on each, the slowest first."""
+    problems: dict[Case, dict[str, Measurement]] = {}
+    for point, winner in found.items():
+        held = problems.setdefault(replace(point, device="", threads=0), {})
+        rivals = [winner.measurement, held.get(point.device, winner.measurement)]
+        held[point.device] = min(rivals, key=_total_s)
+    several = (held.values() for held in problems.values() if len(held) > 1)
+    return [sorted(each, key=_total_s, reverse=True) for each in several]
+
+
+def _total_s(measurement: Measurement) -> float:
+    return measurement.median_s("total") or 0
+
+
+def fastest(point: Sequence[Measurement]) -> Winner | None:
+    timed = [(each, each.speedup) for each in point if each.speedup]
+    if not timed:
+        return None
+    best, lead = max(timed, key=lambda pair: pair[1].ratio)
+    rivals = (each for each, speedup in timed if each is not best and speedup.high >= lead.low)
+    return Winner(best, tuple(each.case.implementation for each in rivals))
+
+
+def leanest(point: Sequence[Measurement]) -> Measurement | None:
+    """The one whose peak is clearly below every other's, if there is one."""
+    peaks = sorted(
+        ((each.peak_bytes, each) for each in point if each.speedup and each.peak_bytes is not None),
+        key=lambda pair: pair[0],
+    )
+    is_clear = len(peaks) > 1 and peaks[0][0] * MEMORY_MARGIN < peaks[1][0]
+    return peaks[0][1] if is_clear else None

@@ -1,0 +1,37 @@
+"""Each implementation's speedup over the baseline of its point."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from gradmark.model.records import Interval, Measurement
+from gradmark.stats.intervals import estimate_mean, estimate_paired
+
+PRECISION = 0.02  # stop early once every interval is within this share of its centre
+# Stopping on a narrow interval favours lucky samples. At this level, 95% of them still cover.
+ALPHA = 0.025
+
+
+def with_speedups(measurements: list[Measurement]) -> list[Measurement]:
+    """The baseline is the first implementation that was timed. Only correct ones are."""
+    baseline = next((each for each in measurements if each.processes), None)
+    if baseline is None:
+        return measurements
+
+    def speedup(measurement: Measurement) -> Interval:
+        if measurement is baseline:
+            return Interval(1.0, 1.0, 1.0)
+        return estimate_paired(baseline.processes, measurement.processes, "total").interval(ALPHA)
+
+    name = baseline.case.implementation
+    return [
+        replace(each, baseline=name, speedup=speedup(each)) if each.processes else each
+        for each in measurements
+    ]
+
+
+def is_precise(timed: Sequence[Measurement]) -> bool:
+    baseline, *others = timed
+    estimates = [estimate_paired(baseline.processes, each.processes, "total") for each in others]
+    alone = estimate_mean([math.log(each.median_s("total")) for each in baseline.processes])
+    return all(estimate.half_width(ALPHA) <= PRECISION for estimate in estimates or [alone])

@@ -1,0 +1,45 @@
+"""The one function that turns a ratio's interval into a verdict, and the levels that it needs."""
+
+import math
+
+from gradmark.model.comparisons import Verdict
+from gradmark.model.records import Interval
+
+FALSE_ALARMS_PER_RUN = 0.02  # bounds the chance of any false verdict, over all of a run's timings
+# Identical code can differ by this share of the threshold in every process, through its layout.
+GUARD = 1 / 3
+# The numbers of pairs at which sampling may stop. Each look spends a share of the level.
+LOOKS = (3, 5, 7, 10, 16, 26, 42)
+SCREENING_LEVEL = 0.05  # of each look at the first sample, which can only clear a case or flag it
+
+
+def verdict(interval: Interval, threshold: float) -> Verdict:
+    """A change must be both large enough to matter and too large to be noise."""
+    limit, guard = 1 + threshold, (1 + threshold) ** GUARD
+    if interval.ratio > limit and interval.low > guard:
+        return Verdict.REGRESSED
+    if interval.ratio < 1 / limit and interval.high < 1 / guard:
+        return Verdict.IMPROVED
+    if 1 / limit <= interval.low and interval.high <= limit:
+        return Verdict.UNCHANGED
+    return Verdict.INCONCLUSIVE
+
+
+def detectable(interval: Interval, threshold: float) -> float:
+    """The smallest slowdown that an interval of this width would have called regressed."""
+    width = math.sqrt(interval.high / interval.low)
+    return float(max(threshold, (1 + threshold) ** GUARD * width - 1))
+
+
+def confirming_level(timings: int) -> float:
+    """Of each look at the second sample. A change is called only if both samples show it.
+
+    By chance they do so, in one direction, with half the product of their levels over all looks.
+    """
+    screening = SCREENING_LEVEL * len(LOOKS)
+    return min(0.05, 2 * FALSE_ALARMS_PER_RUN / (screening * max(timings, 1))) / len(LOOKS)
+
+
+def level_for_one_look(timings: int) -> float:
+    """Half the bound, since nothing confirms it."""
+    return FALSE_ALARMS_PER_RUN / (2 * max(timings, 1))

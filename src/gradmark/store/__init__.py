@@ -1,0 +1,1 @@
+"""The results folder: runs, their series, and the alert log."""

@@ -1,0 +1,69 @@
+"""run.json, which holds a run's header and the version of its format."""
+
+import json
+from datetime import UTC, datetime
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from gradmark.model.errors import GradmarkError
+from gradmark.model.records import RunHeader, Shard
+from gradmark.system.files import reading
+
+FORMAT_VERSION = 1
+HEADER = "run.json"
+
+
+class _StoredShard(BaseModel):
+    index: int
+    count: int
+    key: str = ""
+
+
+class _StoredHeader(BaseModel):
+    run_id: str
+    started: datetime
+    suites: tuple[str, ...]
+    commit: str | None
+    dirty: bool | None
+    environment: dict[str, str]
+    code: str | None = None
+    shard: _StoredShard | None = None
+
+
+def header_text(header: RunHeader) -> str:
+    shard = header.shard
+    fields = {
+        "format_version": FORMAT_VERSION,
+        "run_id": header.run_id,
+        "started": header.started.isoformat(),
+        "suites": header.suites,
+        "commit": header.commit,
+        "dirty": header.dirty,
+        "environment": header.environment,
+        "code": header.code,
+        "shard": shard and {"index": shard.index, "count": shard.count, "key": shard.key},
+    }
+    return json.dumps(fields, indent=2) + "\n"
+
+
+def read_header(folder: Path) -> RunHeader:
+    with reading(folder):
+        fields = json.loads((folder / HEADER).read_bytes())
+        if fields["format_version"] != FORMAT_VERSION:
+            raise GradmarkError(
+                f"{folder} has format version {fields['format_version']!s:.20}, and this "
+                f"gradmark reads version {FORMAT_VERSION}; upgrade gradmark to read it"
+            )
+        stored = _StoredHeader.model_validate_json(json.dumps(fields))
+        shard = stored.shard
+        return RunHeader(
+            run_id=stored.run_id,
+            started=stored.started.astimezone(UTC),
+            suites=stored.suites,
+            commit=stored.commit,
+            dirty=stored.dirty,
+            environment=stored.environment,
+            code=stored.code,
+            shard=Shard(shard.index, shard.count, shard.key) if shard else None,
+        )

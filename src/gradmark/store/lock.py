@@ -1,0 +1,27 @@
+"""Keeps two processes from changing one store's alerts at once."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from gradmark.model.errors import Warn
+from gradmark.system.files import writing
+
+
+@contextmanager
+def store_to_itself(store: Path, warn: Warn) -> Iterator[None]:
+    """The system releases the lock if this process is killed."""
+    lock = FileLock(store / ".nightly.lock")
+    with writing(store):
+        store.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire(timeout=0)
+        except Timeout:
+            warn(f"waiting for another nightly on {store}")
+            lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()

@@ -1,0 +1,33 @@
+"""A nightly run's verdicts and findings, kept in its folder so that reports show the same ones."""
+
+import json
+from pathlib import Path
+
+from gradmark.model.alerts import NightNotes
+from gradmark.model.errors import GradmarkError, Warn
+from gradmark.system.files import reading, write_whole, writing
+
+FILE = "verdicts.json"
+
+
+def is_nightly(folder: Path) -> bool:
+    return (folder / FILE).exists()
+
+
+def write_notes(folder: Path, notes: NightNotes) -> None:
+    with writing(folder):
+        write_whole(folder / FILE, json.dumps(notes.to_json()).encode())
+
+
+def read_notes(folder: Path, warn: Warn) -> NightNotes:
+    """Empty for a run that has none, or whose notes are damaged."""
+    try:
+        return _read(folder) if is_nightly(folder) else NightNotes()
+    except GradmarkError as error:
+        warn(f"{FILE} is left out: {error}")
+        return NightNotes()
+
+
+def _read(folder: Path) -> NightNotes:
+    with reading(folder):
+        return NightNotes.from_json(json.loads((folder / FILE).read_bytes()))

@@ -1,0 +1,137 @@
+"""Reads the store: a folder per run. See docs/reference.md for the format."""
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from datetime import datetime, timedelta
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from gradmark.model.errors import GradmarkError, Warn
+from gradmark.model.records import Run, RunHeader
+from gradmark.store.header_file import HEADER, read_header
+from gradmark.store.rows import IDENTITY, SCHEMA, from_row
+from gradmark.system.files import reading
+
+JOURNAL = "journal.jsonl"
+MEASUREMENTS = "measurements.parquet"
+SHARDS_START_WITHIN = timedelta(hours=12)  # so that one night's do not join the next night's
+_OPTIONAL = ("host_s", "environment")  # columns that a stored run may lack
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    folder: Path
+    header: RunHeader
+    other_shards: tuple["StoredRun", ...] = ()
+
+    @property
+    def is_finished(self) -> bool:
+        return (self.folder / MEASUREMENTS).exists()
+
+    @property
+    def shards(self) -> list["StoredRun"]:
+        """Each folder on its own."""
+        return [replace(self, other_shards=()), *self.other_shards]
+
+    @property
+    def gap(self) -> str | None:
+        """What it lacks, if it is not whole."""
+        shard, present = self.header.shard, len(self.shards)
+        if not all(each.is_finished for each in self.shards):
+            return f"run {self.header.run_id} is unfinished"
+        if shard and present < shard.count:
+            return f"run {self.header.run_id} has only {present} of its {shard.count} shards"
+        return None
+
+    def table(self, columns: Sequence[str] = SCHEMA.names) -> pa.Table:
+        """The run's rows. Those of an unfinished run come from its journal."""
+        tables = [self._own_table(columns)]
+        for shard in self.other_shards:
+            table = shard.table(columns)
+            if "environment" in columns and shard.header.environment != self.header.environment:
+                own = pc.fill_null(table["environment"], json.dumps(shard.header.environment))
+                table = table.set_column(columns.index("environment"), "environment", own)
+            tables.append(table)
+        return pa.concat_tables(tables)
+
+    def read(self, samples: bool = True) -> Run:
+        table = self.table([name for name in SCHEMA.names if samples or name != "samples"])
+        with reading(self.folder):
+            return Run(self.header, tuple(map(from_row, table.to_pylist())))
+
+    def _own_table(self, columns: Sequence[str]) -> pa.Table:
+        with reading(self.folder):
+            table = None
+            if not self.is_finished:
+                with suppress(FileNotFoundError):  # its writer has just sealed it
+                    table = read_journal(self.folder)
+            if table is None:
+                table = pq.ParquetFile(self.folder / MEASUREMENTS).read(columns)
+            for name in {*_OPTIONAL} - {*table.column_names}:
+                table = table.append_column(name, pa.nulls(len(table)))
+            table = table.select(columns).cast(pa.schema(map(SCHEMA.field, columns)))
+            if any(table[name].null_count for name in IDENTITY if name in columns):
+                raise ValueError("a row names no case")
+            return table
+
+
+def stored_runs(store: Path, warn: Warn) -> list[StoredRun]:
+    """The store's runs, oldest first. One that cannot be read is reported and left out."""
+    if not store.is_dir():
+        raise GradmarkError(f"there is no store at {store}; `gradmark run` makes one")
+    runs: dict[str, StoredRun] = {}
+    folders = {path.parent for name in (HEADER, MEASUREMENTS) for path in store.glob(f"*/{name}")}
+    for folder in sorted(folders):
+        try:
+            run = StoredRun(folder, read_header(folder))
+        except GradmarkError as error:
+            warn(str(error))
+            continue
+        # Of two copies of a run, one may have been taken while it was still going.
+        if not runs.setdefault(run.header.run_id, run).is_finished and run.is_finished:
+            runs[run.header.run_id] = run
+    return _with_shards_joined(list(runs.values()))
+
+
+def readable(runs: Iterable[StoredRun], warn: Warn) -> Iterator[Run]:
+    for run in runs:
+        try:
+            yield run.read()
+        except GradmarkError as error:
+            warn(str(error))
+
+
+def read_journal(folder: Path) -> pa.Table:
+    # What follows the last newline is a write that was cut short.
+    *lines, _ = (folder / JOURNAL).read_bytes().split(b"\n")
+    return pa.Table.from_pylist([dict(json.loads(line)) for line in lines], SCHEMA)
+
+
+def _with_shards_joined(runs: Sequence[StoredRun]) -> list[StoredRun]:
+    """The shard that started first gives the run its id."""
+    groups: dict[str, list[list[StoredRun]]] = {}  # by key
+    # Finished ones first, so that a shard that was run again takes the place of its dead attempt.
+    for run in sorted(runs, key=lambda run: (not run.is_finished, run.header.started)):
+        rivals = groups.setdefault(
+            run.header.shard.key if run.header.shard else run.header.run_id, []
+        )
+        home = next((each for each in reversed(rivals) if _lacks(each, run.header)), None)
+        if home is None:
+            rivals.append(home := [])
+        home.append(run)
+    ordered = (sorted(group, key=_started) for rivals in groups.values() for group in rivals)
+    return sorted((replace(first, other_shards=(*rest,)) for first, *rest in ordered), key=_started)
+
+
+def _lacks(group: Sequence[StoredRun], shard: RunHeader) -> bool:
+    is_near = abs(shard.started - group[0].header.started) <= SHARDS_START_WITHIN
+    return is_near and all(each.header.shard != shard.shard for each in group)
+
+
+def _started(run: StoredRun) -> datetime:
+    return run.header.started

@@ -1,0 +1,91 @@
+"""The store as one series for each machine and case."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from gradmark.model.case import Case
+from gradmark.model.comparisons import METRICS
+from gradmark.model.errors import GradmarkError, Warn
+from gradmark.model.records import RunHeader
+from gradmark.store.rows import IDENTITY, parse_environment
+from gradmark.store.runs import StoredRun
+from gradmark.system.files import reading
+
+
+@dataclass(frozen=True)
+class Series:
+    """The runs that held a case, oldest first. What a run did not measure is NaN."""
+
+    case: Case
+    machine: str
+    runs: Sequence[RunHeader]
+    values: Mapping[str, NDArray[np.float64]]  # by metric
+
+    def since(self, run_id: str) -> "Series":
+        first = next((i for i, run in enumerate(self.runs) if run.run_id >= run_id), len(self.runs))
+        values = {metric: each[first:] for metric, each in self.values.items()}
+        return Series(self.case, self.machine, self.runs[first:], values)
+
+
+def read_series(runs: Sequence[StoredRun], warn: Warn) -> list[Series]:
+    tables, places = [], []
+    headers: list[RunHeader] = []  # one for each machine of each run
+    for run in runs:
+        try:
+            table = run.table([*IDENTITY, *METRICS, "environment"])
+            own, place_of_row = headers_by_row(run, table)
+        except GradmarkError as error:
+            warn(str(error))
+        else:
+            tables.append(table.drop_columns("environment"))
+            places.append(place_of_row + len(headers))
+            headers += own
+    if not any(tables):
+        return []
+    table, header_of_row = pa.concat_tables(tables).combine_chunks(), np.concatenate(places)
+    groups = _rows_by_series(table, pa.array([x.machine for x in headers]), header_of_row)
+    identities = table.select(IDENTITY).take([rows[0] for rows in groups]).to_pylist()
+    columns = {
+        metric: table[metric].cast(pa.float64(), safe=False).to_numpy() for metric in METRICS
+    }
+    found = []
+    for identity, rows in zip(identities, groups, strict=True):
+        own = [headers[index] for index in header_of_row[rows].tolist()]
+        values = {metric: column[rows] for metric, column in columns.items()}
+        try:
+            with reading(Path(own[0].run_id)):
+                found.append(Series(Case.from_json(identity), own[0].machine, own, values))
+        except GradmarkError as error:
+            warn(str(error))
+    return found
+
+
+def headers_by_row(run: StoredRun, table: pa.Table) -> tuple[list[RunHeader], NDArray[np.int32]]:
+    """The run's header as each of its machines would give it, and each row's place among those."""
+    texts = pc.fill_null(table["environment"], "").combine_chunks().dictionary_encode()
+    with reading(run.folder):
+        headers = [
+            replace(run.header, environment=parse_environment(text)) if text else run.header
+            for text in texts.dictionary.to_pylist()
+        ]
+    return headers, texts.indices.to_numpy()
+
+
+def _rows_by_series(
+    table: pa.Table, machines: pa.Array, header_of_row: NDArray[np.int32]
+) -> list[NDArray[np.intp]]:
+    shapes = pc.binary_join(table["shape"].cast(pa.list_(pa.string())), "x")
+    parts = [shapes if name == "shape" else table[name].cast(pa.string()) for name in IDENTITY]
+    codes = np.zeros(len(table), np.int64)
+    for part in (machines.take(header_of_row), *(each.combine_chunks() for each in parts)):
+        # Column by column, because the joined text of every row would outweigh the table.
+        encoded = part.dictionary_encode(null_encoding="encode")
+        pairs = pa.array(codes * len(encoded.dictionary) + encoded.indices.to_numpy())
+        codes = pairs.dictionary_encode().indices.to_numpy().astype(np.int64)
+    return np.split(np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes))[:-1])

@@ -1,0 +1,1 @@
+"""The machine: its hardware, environment, limits and compiler; files, extras and secrets."""

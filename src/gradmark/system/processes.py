@@ -1,0 +1,56 @@
+"""What workers need from the operating system. Each call is a no-op where it does not exist."""
+
+import ctypes
+import os
+import re
+import resource
+import signal
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from gradmark.system.hardware import has_glibc, read_system_file, usable_cpus
+
+_PR_SET_PDEATHSIG = 1
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
+
+
+def signal_group(leader: int, number: signal.Signals) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(leader, number)
+
+
+def die_with_parent() -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def volunteer_for_oom_kill() -> None:
+    """When memory runs out, the kernel should take this process and no other."""
+    with suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")
+
+
+def pin_cpus(count: int) -> None:
+    """Keep to the last CPUs, so that all who take turns meet the same cores and neighbours."""
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, usable_cpus()[-count:])
+
+
+def pin_allocator() -> None:
+    """Never hand memory back. glibc's moving thresholds otherwise decide who pays page faults."""
+    if has_glibc():
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def limit_memory(more_bytes: int) -> None:
+    """Have an allocation fail at once if it takes this process that far beyond what it holds."""
+    held = re.search(r"VmData:\s*(\d+) kB", read_system_file("/proc/self/status") or "")
+    if held:
+        soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+        limit = int(held[1]) * 1024 + more_bytes
+        if soft == resource.RLIM_INFINITY or limit < soft:
+            resource.setrlimit(resource.RLIMIT_DATA, (limit, hard))

@@ -1,0 +1,1 @@
+"""An op's arguments and results, and calling it on copies of them."""

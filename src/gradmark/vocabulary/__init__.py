@@ -1,1 +1,0 @@
-"""The words every layer shares: ops, records and errors."""

@@ -1,0 +1,1 @@
+"""The processes that run ops, and the messages that they exchange."""

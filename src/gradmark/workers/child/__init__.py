@@ -1,0 +1,1 @@
+"""What runs inside a fork server or a worker."""

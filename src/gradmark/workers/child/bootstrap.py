@@ -1,0 +1,20 @@
+"""Starts a fork server, as a script, in any Python that has torch.
+
+It loads this copy of gradmark by its path, so that nothing else of this installation leaks in.
+"""
+
+import gc
+import importlib
+import importlib.util
+import sys
+from pathlib import Path
+
+if __name__ == "__main__":
+    gc.disable()  # a fifth of torch's import goes to collections; the server turns them on again
+    spec = importlib.util.spec_from_file_location(
+        "gradmark", Path(__file__).parents[2] / "__init__.py"
+    )
+    assert spec is not None and spec.loader is not None
+    sys.modules["gradmark"] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules["gradmark"])
+    importlib.import_module("gradmark.workers.child.fork_server").serve(int(sys.argv[1]))

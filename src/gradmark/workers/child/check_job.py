@@ -1,0 +1,72 @@
+"""A worker's side of `gradmark check`."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from gradmark.correctness.checker.probe_runner import Examination
+from gradmark.correctness.checker.registered import subject_for
+from gradmark.correctness.checker.trial import NoEvidenceError, RaisedError
+from gradmark.correctness.probes import DEFAULT, PROBES
+from gradmark.measure.devices import device_for
+from gradmark.model.errors import UnavailableError, describe_exception
+from gradmark.model.findings import Finding
+from gradmark.model.records import Status
+from gradmark.system.processes import limit_memory
+from gradmark.workers.child.jobs import enter
+from gradmark.workers.protocol import Assignment, CaseError
+
+
+class ProbeNames:
+    def names(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        """All probes, and those that run by default."""
+        return tuple(PROBES), DEFAULT
+
+
+class CheckJob:
+    def __init__(self, assignment: Assignment) -> None:
+        self._assignment = assignment
+        # Two threads are the most that a probe asks for.
+        self._op = enter(replace(assignment, pin_allocator=True), threads=2)
+        torch.set_num_threads(1)
+        self._device = device_for(assignment.case.device)
+        self._device.select()
+        self._op.implementations[assignment.case.implementation].resolve()
+        if assignment.case.device == "cpu":
+            limit_memory(assignment.memory_limit)
+
+    def begin(self, probes: Sequence[str]) -> float:
+        """Make the first call, and return how long that took."""
+        case, start = self._assignment.case, time.perf_counter()
+        try:
+            subject = subject_for(
+                self._op,
+                case.implementation,
+                case.params.values,
+                torch.device(case.device),
+                self._assignment.seed,
+                case.shape,
+            )
+        except NoEvidenceError as error:
+            raise CaseError(Status.ERROR, f"on the op's own inputs, {error}") from None
+        except RaisedError as raised:
+            if isinstance(raised.error, UnavailableError):
+                raise raised.error from None
+            reason = f"{raised.phase} raises {describe_exception(raised.error)}"
+            raise CaseError(Status.ERROR, reason) from None
+        self._examination = Examination(subject, probes)
+        return time.perf_counter() - start
+
+    def next_step(self) -> tuple[str, str] | None:
+        step = self._examination.next_step()
+        return (step.probe, step.description) if step else None
+
+    def run_step(self) -> Finding | None:
+        finding = self._examination.run_step()
+        try:
+            self._device.synchronize()
+        except RuntimeError as error:  # after an illegal access, nothing in this process works
+            raise CaseError(Status.CRASHED, describe_exception(error)) from None
+        return finding

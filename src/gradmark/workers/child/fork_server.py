@@ -1,0 +1,85 @@
+"""A fresh interpreter that has imported torch, and forks workers on request.
+
+It never imports a user's code, enters an OpenMP region or calls CUDA, so forking stays safe.
+"""
+
+import gc
+import importlib
+import os
+import signal
+import warnings
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import recv_handle
+
+import torch
+
+from gradmark.system.processes import die_with_parent, signal_group
+from gradmark.workers.child import worker
+
+
+def serve(descriptor: int) -> None:
+    connection = Connection(descriptor)
+    _warm_up()
+    workers: set[int] = set()
+    try:
+        connection.send("ready")
+        while True:
+            request, argument = connection.recv()
+            if request == "fork":
+                workers.add(pid := _fork(connection))
+                connection.send(pid)
+            elif request == "reap":
+                workers.discard(argument)
+                connection.send(os.waitstatus_to_exitcode(os.waitpid(argument, 0)[1]))
+            else:
+                _preload(argument)
+                connection.send("ready")
+    except (EOFError, OSError):  # the main process has finished, or was killed
+        for pid in workers:
+            signal_group(pid, signal.SIGKILL)
+        os._exit(0)
+
+
+def _warm_up() -> None:
+    """Pay once for what every worker would otherwise load in its first call."""
+    torch.set_num_threads(1)
+    # The first backward with a cotangent imports sympy. Running one here instead would start
+    # the autograd engine's device threads, which do not survive a fork.
+    _preload(["torch.fx.experimental.symbolic_shapes", "gradmark.workers.child.jobs"])
+
+
+def _preload(modules: list[str]) -> None:
+    # Where NVML cannot count the cards, as under MIG, an import that asks would start the driver.
+    is_risky = torch.version.cuda is not None and torch.cuda._device_count_nvml() < 0
+    gc.disable()
+    for module in modules:
+        if is_risky and module.startswith("torch._inductor"):
+            continue
+        with suppress(Exception):  # a worker that needs it will report why
+            imported = importlib.import_module(module)
+            if module == "numba.core.registry":
+                imported.cpu_target.target_context.refresh()
+    gc.freeze()  # or each worker's collections would copy every page that holds an object
+    gc.enable()
+
+
+def _fork(connection: Connection) -> int:
+    channel, errors = recv_handle(connection), recv_handle(connection)
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        pid = os.fork()
+    if pid == 0:
+        try:
+            connection.close()
+            os.setpgid(0, 0)
+            die_with_parent()
+            os.dup2(errors, 2)
+            os.close(errors)
+            worker.serve(channel)
+        finally:
+            os._exit(1)
+    with suppress(OSError):
+        os.setpgid(pid, pid)  # on both sides, so that the group exists whichever runs first
+    os.close(channel)
+    os.close(errors)
+    return pid

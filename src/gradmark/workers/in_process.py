@@ -1,0 +1,79 @@
+"""Measures in the caller's own process, for what cannot be sent to a worker. Nothing is pinned."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from gradmark.config.settings import Settings
+from gradmark.model.case import Case
+from gradmark.model.op import Op
+from gradmark.project.layout import Project
+from gradmark.tensors.inputs import random_state_kept
+from gradmark.workers.child.case_steps import CaseSteps
+from gradmark.workers.parent.case_runner import Contender
+from gradmark.workers.protocol import CaseError
+
+
+class InProcessContender(Contender):
+    """Use it within `borrowed_process`. A crash or a hang is the caller's."""
+
+    def __init__(self, op: Op, case: Case, settings: Settings) -> None:
+        super().__init__(case, op.implementations[case.implementation].third_party)
+        self._op, self._settings = op, settings
+        self.steps: CaseSteps | None = None
+
+    def settle(self) -> None:
+        pass
+
+    def close(self) -> None:
+        self.steps = None
+
+    def _open(self, round_number: int) -> None:
+        torch.set_num_threads(self.measurement.case.threads)  # another may have changed it
+        with _as_case_error():
+            flush_l2 = self._settings.l2 == "flush"
+            self.steps = CaseSteps(self._op, self.measurement.case, self._settings.seed, flush_l2)
+
+    def _call(self, name: str, doing: str, *arguments: object) -> Any:
+        with _as_case_error(), numba_threads(self.measurement.case.threads):
+            return getattr(self.steps, name)(*arguments)
+
+    def _reason_to_store(self, reason: str) -> str:
+        return Project(Path.cwd()).scrubbed(reason)
+
+
+@contextmanager
+def borrowed_process() -> Iterator[None]:
+    """Gives back the caller's thread count, current card, grad mode and random state."""
+    with ExitStack() as stack:
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        if torch.cuda.is_available():
+            stack.callback(torch.cuda.set_device, torch.cuda.current_device())
+        stack.enter_context(random_state_kept())
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        yield
+
+
+@contextmanager
+def numba_threads(count: int) -> Iterator[None]:
+    """Only where Numba's pool has started, since setting its size would start it."""
+    with ExitStack() as stack:
+        if numba := sys.modules.get("numba"):
+            with suppress(ValueError):
+                numba.threading_layer()
+                stack.callback(numba.set_num_threads, numba.get_num_threads())
+                numba.set_num_threads(count)
+        yield
+
+
+@contextmanager
+def _as_case_error() -> Iterator[None]:
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        raise CaseError.of(error) from None

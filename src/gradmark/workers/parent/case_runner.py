@@ -1,0 +1,149 @@
+"""One case while it is measured: its inspection, then a timing process in each round."""
+
+import re
+import statistics
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from gradmark.model.case import Case
+from gradmark.model.records import (
+    Environment,
+    Measurement,
+    MemoryUse,
+    ProcessSamples,
+    Status,
+    Turn,
+)
+from gradmark.workers.parent.fork_server_pool import Interpreters
+from gradmark.workers.parent.worker import Worker
+from gradmark.workers.protocol import Assignment, CaseError, Inspection
+
+_OUT_OF_MEMORY = re.compile("can't allocate memory|MemoryError|bad_alloc")
+
+
+class Contender(ABC):
+    """A failure ends its part: `measurement` holds the reason, and later steps do nothing."""
+
+    def __init__(self, case: Case, third_party: bool) -> None:
+        self.measurement = Measurement(case, Status.OK, third_party=third_party)
+        self.switches: Environment = {}  # of its device, once the op has run
+        self._turns: list[Turn] = []
+        self._first_call_s = 0.0
+
+    @abstractmethod
+    def settle(self) -> None:
+        """Wait until nothing runs in the background on its behalf."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Give up what `_open` has set up, if anything."""
+
+    @abstractmethod
+    def _open(self, round_number: int) -> None:
+        """Set up a fresh `CaseSteps`."""
+
+    @abstractmethod
+    def _call(self, name: str, doing: str, *arguments: object) -> Any:
+        """Take one of its steps. A failure is a `CaseError`."""
+
+    @abstractmethod
+    def _reason_to_store(self, reason: str) -> str: ...
+
+    @property
+    def is_running(self) -> bool:
+        return self.measurement.status.is_correct
+
+    def inspect(self) -> None:
+        """Build it, hold it against the reference and count its memory, apart from any timing."""
+        with self._recording_failure():
+            start = time.perf_counter()
+            self._start(0)
+            self._update(setup_s=time.perf_counter() - start)
+            inspection: Inspection = self._call("inspect", "being checked against the reference")
+            self._update(value_error=inspection.value_error, grad_error=inspection.grad_error)
+            self.switches = inspection.switches
+            if inspection.problem:
+                raise CaseError(Status.WRONG, inspection.problem)
+            use: MemoryUse | None = self._call("count_memory", "its memory was counted")
+            if use:
+                self._update(**vars(use))
+        self.close()
+
+    def join_round(self, round_number: int) -> None:
+        with self._recording_failure():
+            self._start(round_number)
+            self._call("warm_up", "warming up")
+
+    def take_turn(self) -> float:
+        """Returns the seconds that its samples cover."""
+        if self.is_running:
+            with self._recording_failure():
+                self._turns.append(self._call("take_turn", "being timed"))
+                return sum(self._turns[-1].samples_ns("total")) / 1e9
+        return 0.0
+
+    def finish_round(self) -> None:
+        if self.is_running:
+            process = ProcessSamples(tuple(self._turns), self._first_call_s)
+            self._update(processes=(*self.measurement.processes, process))
+            turns = (turn for each in self.measurement.processes for turn in each.turns)
+            if host_ns := [each for turn in turns for each in turn.host_ns]:
+                self._update(host_s=statistics.median(host_ns) / 1e9)
+
+    def forget_timings(self) -> None:
+        self._update(processes=())
+
+    def _start(self, round_number: int) -> None:
+        self._turns = []
+        self._open(round_number)
+        self._first_call_s = self._call("first_call", "in its first call", round_number)
+
+    def _update(self, **fields: Any) -> None:
+        self.measurement = replace(self.measurement, **fields)
+
+    @contextmanager
+    def _recording_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except CaseError as error:
+            reason = self._reason_to_store(error.reason)
+            self._update(status=error.status, reason=reason, processes=(), host_s=None)
+            self.close()
+
+
+class IsolatedContender(Contender):
+    """Each round is a new worker, so a crash or a spoilt CUDA context reaches no other case."""
+
+    def __init__(
+        self, interpreters: Interpreters, assignment: Assignment, timeout: float, third_party: bool
+    ) -> None:
+        super().__init__(assignment.case, third_party)
+        self._interpreters, self._assignment, self._timeout = interpreters, assignment, timeout
+        self._worker: Worker | None = None
+
+    def settle(self) -> None:
+        self._interpreters.settle()
+
+    def close(self) -> None:
+        if self._worker:
+            self._worker.close()
+        self._worker = None
+
+    def _open(self, round_number: int) -> None:
+        self._worker = Worker(self._interpreters, round_number)
+        job = "gradmark.workers.child.jobs:CaseJob"
+        self._worker.load(job, self._assignment, timeout=self._timeout, doing="loading")
+
+    def _call(self, name: str, doing: str, *arguments: object) -> Any:
+        assert self._worker is not None
+        return self._worker.call(name, *arguments, timeout=self._timeout, doing=doing)
+
+    def _reason_to_store(self, reason: str) -> str:
+        if self._assignment.case.device == "cpu" and _OUT_OF_MEMORY.search(reason):
+            limit = self._assignment.memory_limit / 1e9
+            reason = f"out of memory, with a memory limit of {limit:.3g} GB: {reason}"
+        return self._assignment.project.scrubbed(reason)

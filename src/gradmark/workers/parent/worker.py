@@ -1,0 +1,125 @@
+"""The main process's handle on one worker. Whatever goes wrong in it becomes a `CaseError`."""
+
+import os
+import signal
+import socket
+import time
+from contextlib import suppress
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import Any, Self
+
+import psutil
+
+from gradmark.model.records import Status
+from gradmark.system.processes import signal_group
+from gradmark.workers.parent.fork_server_pool import Interpreters
+from gradmark.workers.protocol import CaseError, Reply, Request
+
+MIN_LOAD_TIMEOUT = 15.0
+MIN_BUILD_TIMEOUT = 120.0
+_KEPT_ERROR_BYTES = 16_384
+
+
+class Worker:
+    def __init__(self, interpreters: Interpreters, round_number: int = 0) -> None:
+        self._interpreters = interpreters
+        self._interpreter = interpreters[round_number]
+        ours, theirs = socket.socketpair()
+        self._connection = Connection(ours.detach())
+        self._errors, their_errors = os.pipe()
+        os.set_blocking(self._errors, False)
+        try:
+            self._pid = self._interpreter.fork(theirs.fileno(), their_errors)
+        finally:
+            theirs.close()
+            os.close(their_errors)
+        self._last_output = b""
+        self._exit_code: int | None = None
+
+    def load(self, name: str, *arguments: object, timeout: float, doing: str) -> Any:
+        """As `call`, for a request that imports. A build cut short would never reach the cache."""
+        limit = max(timeout, MIN_LOAD_TIMEOUT)
+        return self.call(name, *arguments, timeout=limit, doing=doing, may_build=True)
+
+    def call(
+        self, name: str, *arguments: object, timeout: float, doing: str, may_build: bool = False
+    ) -> Any:
+        """Let the worker run for one request. `doing` completes "timed out while ..."."""
+        self._last_output, start = b"", time.monotonic()
+        try:
+            self._connection.send(Request(name, arguments))
+            signal_group(self._pid, signal.SIGCONT)
+            while not self._wait_for_reply(start + timeout):
+                if may_build and timeout < MIN_BUILD_TIMEOUT and self._has_children():
+                    timeout += MIN_LOAD_TIMEOUT
+                    continue
+                self.close()
+                raise CaseError(Status.TIMEOUT, f"no answer within {timeout:g} s while {doing}")
+            reply: Reply = self._connection.recv()
+        except (EOFError, OSError):
+            self._read_output()
+            self.close()
+            raise CaseError(Status.CRASHED, self._cause_of_death(doing)) from None
+        # Stopped, because an idle OpenMP pool spins, and would slow whoever runs next.
+        signal_group(self._pid, signal.SIGSTOP)
+        self._interpreters.want(reply.preloadable)
+        if isinstance(reply.value, CaseError):
+            raise reply.value
+        return reply.value
+
+    def close(self) -> None:
+        if not self._connection.closed:
+            signal_group(self._pid, signal.SIGKILL)
+            self._connection.close()
+            os.close(self._errors)
+            self._exit_code = self._interpreter.reap(self._pid)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _has_children(self) -> bool:
+        with suppress(psutil.Error):
+            return bool(psutil.Process(self._pid).children())
+        return False
+
+    def _wait_for_reply(self, deadline: float) -> bool:
+        sources: list[Any] = [self._connection, self._errors]
+        while (remaining := deadline - time.monotonic()) > 0:
+            ready = wait(sources, remaining)
+            if self._errors in ready and not self._read_output():
+                sources.remove(self._errors)
+            if self._connection in ready:
+                return True
+        return False
+
+    def _read_output(self) -> bool:
+        """Keep the end of the worker's stderr. False once it is closed."""
+        with suppress(BlockingIOError):
+            output = os.read(self._errors, 2**16)
+            self._last_output = (self._last_output + output)[-_KEPT_ERROR_BYTES:]
+            return bool(output)
+        return True
+
+    def _cause_of_death(self, doing: str) -> str:
+        code = self._exit_code
+        if code is None or code >= 0:
+            cause = f"exited{'' if code is None else f' with code {code}'} while {doing}"
+        else:
+            name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
+            cause = f"killed by {name} while {doing}"
+            if name == "SIGKILL":
+                cause += ", most likely for lack of memory"
+        output, _, stack = self._last_output.decode(errors="replace").partition(
+            "Fatal Python error"
+        )
+        if frames := [
+            line.split('"') for line in stack.splitlines() if line.startswith('  File "')
+        ]:
+            _, path, *place = frames[0]
+            cause += f" ({Path(path).name}{''.join(place)})"
+        last_lines = " ".join(line.strip() for line in output.strip().splitlines()[-2:])
+        return f"{cause}: {last_lines[-500:]}" if last_lines else cause

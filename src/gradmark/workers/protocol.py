@@ -1,0 +1,79 @@
+"""The messages between the main process and its workers."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from gradmark.model.case import Case
+from gradmark.model.catalogue import OpFile
+from gradmark.model.errors import (
+    UnavailableError,
+    describe_exception,
+    is_about_a_wrong_gradient,
+)
+from gradmark.model.records import Environment, Status
+from gradmark.project.layout import Project
+
+# Slow to import and safe to fork after. Once a worker has needed one, the servers load it.
+FOR_PROBES = (
+    "gradmark.workers.child.check_job",
+    "torch._decomp.decompositions_for_jvp",
+    "torch._dynamo",
+)
+PRELOADABLE = (*FOR_PROBES, "numba.core.registry", "scipy.linalg", "torch._inductor.compile_fx")
+
+MAX_GPU_WORKERS = 4  # alive at once: each holds a context of some hundreds of MB on the card
+
+
+class CaseError(Exception):
+    """A case ended early. It becomes a record with this status and reason."""
+
+    def __init__(self, status: Status, reason: str) -> None:
+        super().__init__(status, reason)
+        self.status = status
+        self.reason = reason
+
+    @classmethod
+    def of(cls, error: BaseException) -> "CaseError":
+        if isinstance(error, CaseError):
+            return error
+        if isinstance(error, UnavailableError):
+            return cls(Status.SKIPPED, str(error))
+        status = Status.WRONG if is_about_a_wrong_gradient(error) else Status.ERROR
+        return cls(status, describe_exception(error))
+
+
+@dataclass(frozen=True)
+class Request:
+    """Call a method of the worker's job, or, as the first request, make the job by its name."""
+
+    name: str
+    arguments: tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Reply:
+    value: Any
+    preloadable: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """All that a worker needs to set a case up."""
+
+    project: Project
+    files: tuple[OpFile, ...]
+    case: Case
+    seed: int
+    pin_allocator: bool
+    flush_l2: bool
+    memory_limit: int  # bytes
+    numba_cache: Path | None
+
+
+@dataclass(frozen=True)
+class Inspection:
+    problem: str | None  # what is wrong with the results
+    value_error: float | None
+    grad_error: float | None
+    switches: Environment

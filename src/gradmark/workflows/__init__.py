@@ -1,1 +1,0 @@
-"""What the commands do, from a project to records."""

@@ -1,0 +1,71 @@
+"""Ops whose use of memory is known, through each allocator."""
+
+import ctypes
+
+import memray
+import numba
+import numpy as np
+import pytest
+import torch
+
+from gradmark.measure.devices.cpu import Cpu
+from gradmark.measure.workload import Workload
+from gradmark.tensors.inputs import Problem
+
+MB = 10**6
+cpp = ctypes.CDLL("libstdc++.so.6")
+cpp._Znwm.restype = ctypes.c_void_p  # operator new
+
+
+class CppBuffer:
+    def __init__(self, size):
+        self.address = ctypes.c_void_p(cpp._Znwm(size))
+
+    def __del__(self):
+        cpp._ZdlPv(self.address)  # operator delete
+
+
+ALLOCATORS = {
+    "torch": lambda size: torch.empty(size, dtype=torch.uint8),
+    "numpy": lambda size: np.empty(size, np.uint8),
+    "numba": numba.njit(lambda size: np.empty(size, np.uint8)),
+    "c++": CppBuffer,
+}
+
+
+def measured(function):
+    problem = Problem((torch.randn(MB // 4),), (0,), torch.float32)
+    return Cpu().count_memory(Workload(function, problem, 0, Cpu()))
+
+
+@pytest.mark.parametrize("allocator", ALLOCATORS)
+@pytest.mark.parametrize(("forward", "backward", "peak"), [(7, 1, 9), (1, 7, 10)])
+def test_peak_and_saved_bytes(allocator, forward, backward, peak):
+    allocate = ALLOCATORS[allocator]
+
+    class Known(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.kept = allocate(2 * MB)
+            allocate(forward * MB)
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, g):
+            allocate(backward * MB)
+            return g.clone()
+
+    use = measured(Known.apply)
+    assert use.peak_bytes == pytest.approx(peak * MB, rel=0.02)
+    assert use.saved_bytes == pytest.approx(2 * MB, rel=0.02)
+
+
+def test_inputs_and_outputs_that_are_saved_cost_nothing():
+    assert measured(torch.sin).saved_bytes < 2000
+    assert measured(torch.exp).saved_bytes < 2000
+    assert measured(lambda x: x.exp().sin()).saved_bytes == pytest.approx(MB, rel=0.02)
+
+
+def test_no_figure_is_given_while_memray_is_busy(tmp_path):
+    with memray.Tracker(tmp_path / "theirs"):
+        assert measured(torch.sin) is None

@@ -1,0 +1,196 @@
+"""Many nights at once, on made-up measurements."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from gradmark.compare.comparator import Judge
+from gradmark.config.settings import Settings
+from gradmark.model.alerts import NightNotes
+from gradmark.model.records import Status
+from gradmark.nightly.accepting import accept
+from gradmark.nightly.alerting import Alerting
+from gradmark.nightly.evidence import Evidence
+from gradmark.nightly.messages import about_alerts
+from gradmark.nightly.notify import notify
+from gradmark.report.alerts import cause_of, commands_for
+from gradmark.store.alert_log import AlertLog
+from gradmark.store.night_notes import write_notes
+from gradmark.store.runs import stored_runs
+from gradmark.store.series import read_series
+from support.records import CASE, measurement, write_run
+from support.webhook import webhook
+
+PAIRED = Judge(Settings().threshold_for, 0.01)
+
+
+class Nights:
+    """`code` is how slow tonight's commit is, and `machine` how slow everything is."""
+
+    def __init__(self, store):
+        self.store, self.codes, self.noise = store, {}, np.random.default_rng(0)
+
+    @property
+    def log(self):
+        return AlertLog(self.store, pytest.fail)
+
+    def night(self, code=1.0, machine=1.0, paired=True, torch="2.13.0", **fields):
+        commit = f"{len(self.codes):040}"
+        self.codes[commit] = code
+        seconds = 1e-3 * code * machine * np.exp(self.noise.normal(0, 0.005))
+        is_timed = fields.get("status", Status.OK).is_correct
+        new = measurement([seconds] * 8 * is_timed, **fields)
+        write_run(self.store, [new], len(self.codes), commit=commit, torch=torch)
+        runs, log, rows = stored_runs(self.store, pytest.fail), self.log, None
+        if paired and (baseline := log.baselines.get(CASE.id)):
+            rows = PAIRED.compare(
+                measurement([seconds / code * self.codes[baseline.commit]] * 8), new
+            )
+        self.alerting = Alerting(log, runs[-1].header, Judge(PAIRED.thresholds, 0.01, 0.1))
+        self.alerting.update({CASE: Evidence(new, read_series(runs, pytest.fail)[0], rows)})
+        alert = self.log.open.get(CASE.id)
+        write_notes(
+            runs[-1].folder, NightNotes(tuple(rows or ()), alerts=(alert,) if alert else ())
+        )
+        return alert
+
+
+@pytest.fixture
+def nights(tmp_path):
+    return Nights(tmp_path)
+
+
+def test_one_percent_a_night_raises_an_alert(nights):
+    opened = [nights.night(1.01**night) is not None for night in range(11)]
+    assert opened == [False] * 3 + [True] * 8
+    assert len(nights.log.raised) == 1
+
+
+def test_an_upgrade_is_blamed_on_the_environment(nights):
+    assert not any(nights.night() for _ in range(15))
+    alerts = [nights.night(machine=1.15, torch="2.14.1") for _ in range(3)]
+    assert alerts[:2] == [None, None]
+    assert cause_of(alerts[2]) == "the environment changed: torch: 2.13.0 → 2.14.1"
+    assert alerts[2].worst.interval.ratio == pytest.approx(1.15, rel=0.02)
+    assert "bisect" not in commands_for(alerts[2])
+    assert [bool(nights.night()) for _ in range(4)][-1] is False
+
+
+def test_pairing_outranks_history(nights):
+    assert not any(nights.night(machine=1 if night < 15 else 1.5) for night in range(20))
+    assert nights.alerting.unexplained == [CASE]
+
+
+def test_history_alone_ignores_a_spike_and_names_the_commits_of_a_step(nights):
+    assert not any(nights.night(3 if night == 12 else 1, paired=False) for night in range(16))
+    alert = [nights.night(1.2, paired=False) for _ in range(3)][-1]
+    assert (int(alert.good), int(alert.bad)) == (15, 16)
+
+
+def test_memory_growth_without_pairing(nights):
+    assert not nights.night(paired=False, peak_bytes=10**6)
+    assert nights.night(paired=False, peak_bytes=2 * 10**6).worst.metric == "peak_bytes"
+    assert not nights.night(paired=False, peak_bytes=10**6)
+
+
+@pytest.mark.parametrize("status", [Status.CRASHED, Status.WRONG, Status.SKIPPED])
+def test_an_accepted_failure_is_silent_until_it_has_been_fixed_once(nights, status):
+    nights.night()
+    accept(nights.night(status=status), "known", nights.log, nights.store, pytest.fail)
+    assert not nights.night(status=status)
+    assert not nights.night()
+    assert nights.night(status=status).status is status
+
+
+def test_a_fix_that_is_also_a_gain_revives_no_old_step(nights):
+    codes = [1] * 12 + [1.5] * 5 + [0.8] * 4
+    assert [bool(nights.night(code)) for code in codes] == [code > 1 for code in codes]
+
+
+def test_a_case_that_never_ran_may_be_declared_unsupported(nights):
+    assert nights.night(status=Status.ERROR)
+    assert not nights.night(status=Status.SKIPPED)
+
+
+def test_a_crash_after_a_slow_fix_of_an_accepted_one_is_news(nights):
+    nights.night()
+    accept(nights.night(status=Status.CRASHED), "", nights.log, nights.store, pytest.fail)
+    assert nights.night(2).status is Status.OK
+    assert nights.night(status=Status.CRASHED).status is Status.CRASHED
+
+
+def test_a_night_without_pairing_keeps_the_baseline(nights):
+    assert not nights.night() and not nights.night(1.2, paired=False)
+    assert nights.night(1.2).worst.interval.ratio == pytest.approx(1.2, rel=0.01)
+
+
+def test_accepting_takes_the_latest_level(nights):
+    nights.night()
+    nights.night(1.1)
+    accept(nights.night(1.2), "", nights.log, nights.store, pytest.fail)
+    assert [bool(nights.night(code)) for code in (1.2, 1.3)] == [False, True]
+
+
+def test_the_alert_file_survives_a_merge_and_a_torn_line(nights):
+    nights.night()
+    alert, path = nights.night(2), nights.store / "alerts.jsonl"
+    lines = path.read_text().splitlines()
+    path.write_text(
+        "\r\n".join(["<<<<<<< ours", *reversed(lines), "=======", *lines, lines[0][:40]])
+    )
+    warnings = []
+    log = AlertLog(nights.store, warnings.append)
+    assert (list(log.open.values()), len(warnings)) == ([alert], 1)
+    log.close(alert.id, "fixed")
+    assert not AlertLog(nights.store, warnings.append).open
+
+
+def test_each_destination_gets_each_alert_once_even_if_it_closes_first(nights):
+    warnings = []
+    nights.night()
+    alert = nights.night(status=Status.ERROR, reason="@channel <!here> <@U1> [a](b)")
+    with webhook() as steady, webhook() as flaky:
+        flaky.status = 503
+        notify([steady.url, flaky.url, "nonsense://s3cret"], nights.log, warnings.append)
+        flaky.status = 200
+        assert not nights.night()
+        for _ in range(2):
+            notify([steady.url, flaky.url], nights.log, warnings.append)
+    assert [len(steady.messages), len(flaky.messages)] == [1, 1]
+    assert alert.id in flaky.messages[0] and "since closed" in flaky.messages[0]
+    assert not any(ping in steady.messages[0] for ping in ("@channel", "<!here", "<@U1", "]("))
+    assert warnings and "s3cret" not in " ".join(warnings)
+
+
+@pytest.mark.parametrize("limit", [160, 1000, 20_000])
+def test_a_message_fits_its_service_with_the_worst_first(nights, limit):
+    nights.night()
+    slow = nights.night(2)
+    wrong = nights.night(status=Status.WRONG, reason="é" * 5000)
+    many = [
+        replace(slow, worst=replace(slow.worst, case=replace(CASE, op=f"op{n}")))
+        for n in range(300)
+    ]
+    message = about_alerts([*many, wrong], (), limit)
+    assert len((message.title + message.body).encode()) <= limit
+    assert message.body.startswith(f"[{wrong.id}]")
+    assert message.body.endswith("for the rest.")
+
+
+def test_a_card_that_goes_is_an_alert_until_it_is_back(tmp_path):
+    """Without its card the machine has another label, and so no history."""
+
+    def night(number, machine, status, could_run=False):
+        new = measurement([1e-3] * 4 * status.is_correct, status=status)
+        write_run(tmp_path, [new], number, machine=machine)
+        runs, log = stored_runs(tmp_path, pytest.fail), AlertLog(tmp_path, pytest.fail)
+        (series,) = [x for x in read_series(runs, pytest.fail) if x.machine == machine]
+        evidence = Evidence(new, series, could_run=could_run)
+        Alerting(log, runs[-1].header, PAIRED).update({CASE: evidence})
+        return [alert.status for alert in log.open.values()]
+
+    assert night(0, "with", Status.OK) == []
+    assert night(1, "without", Status.SKIPPED, could_run=True) == [Status.SKIPPED]
+    assert night(2, "without", Status.SKIPPED) == [Status.SKIPPED]
+    assert night(3, "with", Status.OK) == []

@@ -1,0 +1,67 @@
+"""What last night and tonight's pairing say about a case."""
+
+from dataclasses import replace
+
+import pytest
+
+from gradmark.config.settings import Settings
+from gradmark.model.alerts import NightNotes
+from gradmark.model.comparisons import Comparison, Verdict
+from gradmark.model.findings import Review
+from gradmark.model.records import Interval, Status
+from gradmark.nightly.baselines import Pairings
+from gradmark.nightly.evidence import LastNight, gather_evidence
+from gradmark.store.night_notes import write_notes
+from gradmark.store.runs import stored_runs
+from gradmark.store.series import read_series
+from support.records import CASE, measurement, write_run
+
+LARGER = replace(CASE, shape=(9, 9))
+
+
+def evidence(store, notes=None, pairings=None, reviews=(), suites=("mine",), **environment):
+    write_notes(write_run(store, [measurement()], 0, cpu="Z80"), notes or NightNotes())
+    write_run(store, [measurement([], status=Status.WRONG)], 1)  # by hand, so no night
+    write_run(store, [measurement(), measurement(case=LARGER)], 2, **{"cpu": "Z80"} | environment)
+    runs = stored_runs(store, pytest.fail)
+    last = LastNight.among(runs, suites, pytest.fail)
+    history, thresholds = read_series(runs, pytest.fail), Settings().threshold_for
+    return gather_evidence(
+        runs[-1].read(), history, pairings or Pairings(), reviews, last, thresholds
+    )
+
+
+@pytest.mark.parametrize(("ratio", "was_good"), [(0.9, True), (1.005, True), (1.02, False)])
+def test_a_night_that_had_begun_to_creep_is_not_the_good_end(tmp_path, ratio, was_good):
+    row = Comparison(CASE, "total_s", Verdict.UNCHANGED, Interval(ratio, ratio, ratio))
+    found = evidence(tmp_path, NightNotes((row,)))
+    assert (found[CASE].last_good is not None) == was_good
+    assert found[LARGER].last_good is None
+
+
+@pytest.mark.parametrize(
+    ("change", "could_run"),
+    [
+        ({"machine": "the same box, less its card"}, True),
+        ({"cpu": "6502"}, False),
+        ({"suites": ("another",)}, False),
+    ],
+    ids=str,
+)
+def test_last_night_speaks_for_its_own_host_and_suites(tmp_path, change, could_run):
+    assert evidence(tmp_path, **change)[CASE].could_run == could_run
+
+
+@pytest.mark.parametrize(
+    ("before", "fails", "is_lost"), [(1, True, False), (2, True, True), (2, False, False)]
+)
+def test_a_baseline_is_lost_on_its_third_failure_in_a_row(tmp_path, before, fails, is_lost):
+    notes = NightNotes(nights_unpaired={CASE.id: before})
+    found = evidence(tmp_path, notes, Pairings(unpaired={CASE} if fails else set()))
+    assert found[CASE].baseline_is_lost == is_lost
+
+
+def test_a_crash_under_the_probes_counts_once_for_its_implementation(tmp_path):
+    review = Review(CASE.op, CASE.implementation, Status.CRASHED, ())
+    found = evidence(tmp_path, reviews=[review])
+    assert [each.failed_check for each in found.values()] == [review, None]

@@ -1,0 +1,181 @@
+"""The statistics, on seeded synthetic samples that go through the real stopping rule."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from gradmark import GradmarkError
+from gradmark.compare import pairing
+from gradmark.compare.comparator import Judge
+from gradmark.config.settings import Settings, read_settings
+from gradmark.model.records import Interval
+from gradmark.project.layout import Project
+from gradmark.stats.intervals import estimate_paired, estimate_unpaired
+from gradmark.stats.verdict import FALSE_ALARMS_PER_RUN, confirming_level, detectable, verdict
+from gradmark.system.hardware import cpu_quota
+from gradmark.workers.parent.case_runner import IsolatedContender
+from support.records import CASE, measurement, process
+
+
+class Simulated(IsolatedContender):
+    def __init__(self, seconds, noise):
+        self.measurement, self.seconds, self.noise = measurement([]), seconds, noise
+
+    def inspect(self):
+        pass
+
+
+@pytest.fixture
+def simulate(monkeypatch):
+    generator = np.random.default_rng(0)
+
+    def run_round(contenders, number):
+        machine = np.exp(generator.normal(0, 0.2))  # what both sides of a round meet
+        for each in contenders:
+            times = each.seconds * machine * np.exp(each.noise * generator.standard_t(4, 2))
+            processes = (*each.measurement.processes, process(*times))
+            each.measurement = replace(each.measurement, processes=processes)
+
+    def simulate(ratio, noise, cases=1):
+        plans = [
+            SimpleNamespace(
+                foregone=lambda case: None,
+                contender=lambda case, seconds=seconds: Simulated(seconds, noise),
+                settings=Settings(),
+            )
+            for seconds in (1e-3, 1e-3 * ratio)
+        ]
+        return pairing.pair(*plans, CASE, pairing.judge_for(plans[1], cases))
+
+    monkeypatch.setattr(pairing, "run_round", run_round)
+    return simulate
+
+
+def verdicts(result):
+    return {row.metric: row.verdict for row in result.comparisons}
+
+
+def test_identical_code_is_unchanged(simulate):
+    found = [each for _ in range(500) for each in verdicts(simulate(1, 0.01)).values()]
+    assert not {"regressed", "improved"} & set(found)
+    assert found.count("unchanged") > 0.9 * len(found)
+
+
+@pytest.mark.parametrize("cases", [1, 20])
+def test_false_alarms_keep_to_their_bound_when_noise_dwarfs_the_threshold(simulate, cases):
+    found = [set(verdicts(simulate(1, 0.06, cases)).values()) for _ in range(300)]
+    false = sum(bool({"regressed", "improved"} & each) for each in found)
+    assert false / len(found) * cases <= FALSE_ALARMS_PER_RUN
+
+
+@pytest.mark.parametrize(("ratio", "expected"), [(1.05, "regressed"), (1 / 1.05, "improved")])
+def test_five_percent_is_found_among_a_hundred_cases(simulate, ratio, expected):
+    found = [verdicts(simulate(ratio, 0.01, cases=100))["total_s"] for _ in range(200)]
+    assert found.count(expected) >= 0.95 * len(found)
+
+
+def test_only_undecided_cases_cost_more_samples(simulate):
+    quiet, noisy = (len(simulate(1, noise).new.processes) for noise in (0.001, 0.1))
+    assert (quiet, noisy) == (3, 42)
+
+
+def test_a_change_in_one_sample_alone_is_not_called():
+    judge = Judge(Settings().threshold_for, confirming_level(3))
+    same, slower = (
+        judge.compare(measurement([1e-3] * 6), measurement([x] * 6)) for x in (1e-3, 2e-3)
+    )
+    assert {row.verdict for row in pairing.reconcile(slower, same, judge)} == {"unchanged"}
+    assert {row.verdict for row in pairing.reconcile(same, slower, judge)} == {"inconclusive"}
+
+
+@pytest.mark.parametrize("is_paired", [True, False])
+def test_intervals_cover_the_true_ratio(is_paired):
+    generator, covered = np.random.default_rng(1), 0
+    for _ in range(1000):
+        drift = np.exp(generator.normal(0, 0 if is_paired else 0.1))
+        old, new = (
+            [process(each) for each in level * np.exp(generator.normal(0, 0.03, 5))]
+            for level in (1e-3, 1.1e-3 * drift)
+        )
+        estimate = (
+            estimate_paired(new, old, "total")
+            if is_paired
+            else estimate_unpaired(
+                *([x.median_s("total") for x in side] for side in (new, old)), 0.1
+            )
+        )
+        interval = estimate.interval(0.05)
+        covered += interval.low <= 1.1 <= interval.high
+    assert 935 <= covered <= 975
+
+
+@pytest.mark.parametrize(
+    ("interval", "expected"),
+    [
+        ((1.05, 1.02, 1.08), "regressed"),
+        ((1.02, 1.015, 1.025), "unchanged"),
+        ((1.2, 1.0, 1.44), "inconclusive"),
+        ((1.0, 0.96, 1.04), "inconclusive"),
+        ((0.5, 0.4, 0.6), "improved"),
+    ],
+)
+def test_verdicts(interval, expected):
+    assert verdict(Interval(*interval), 0.03) == expected
+
+
+def test_the_detectable_change_is_the_smallest_that_would_be_called():
+    smallest = 1 + detectable(Interval(1, 1 / 1.1, 1.1), 0.03)
+    for ratio, expected in ((smallest * 1.001, "regressed"), (smallest / 1.001, "inconclusive")):
+        assert verdict(Interval(ratio, ratio / 1.1, ratio * 1.1), 0.03) == expected
+
+
+@pytest.mark.parametrize(
+    ("metric", "old", "new", "expected"),
+    [
+        ("saved_bytes", 2000, 5000, "unchanged"),
+        ("saved_bytes", 0, 10**6, "regressed"),
+        ("peak_bytes", 10**6, 1.05e6, "regressed"),
+        ("grad_error", 0, 1e-6, "unchanged"),
+        ("grad_error", 1e-7, 5e-6, "regressed"),
+        ("value_error", 1e-6, 5e-6, "unchanged"),
+    ],
+)
+def test_memory_and_accuracy(metric, old, new, expected):
+    assert (
+        Judge(Settings().threshold_for, 0.01).of_values(CASE, metric, old, new).verdict == expected
+    )
+
+
+def test_thresholds_by_op_and_metric(project):
+    text = '[tool.gradmark.thresholds]\npeak = "10%"\nother = 0.2\nact.forward_s = 0.5\n'
+    project.write("pyproject.toml", text)
+    found = read_settings(Project(project.root)).threshold_for
+    assert [found(CASE, name) for name in ("total_s", "peak_bytes", "forward_s")] == [
+        0.03,
+        0.1,
+        0.5,
+    ]
+    assert [found(replace(CASE, op="other"), name) for name in ("total_s", "grad_error")] == [
+        0.2,
+        9,
+    ]
+    project.write("pyproject.toml", text.replace("forward_s", "froward_s"))
+    with pytest.raises(GradmarkError, match="did you mean 'forward_s'"):
+        read_settings(Project(project.root))
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ({"cpu.max": "150000 100000"}, 1.5),
+        ({"cpu.max": "max 100000"}, None),
+        ({"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"}, 0.5),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, None),
+    ],
+)
+def test_container_limits(project, files, expected):
+    for name, text in files.items():
+        project.write(name, text)
+    assert cpu_quota(str(project.root)) == expected

@@ -1,0 +1,81 @@
+"""A store that an earlier gradmark wrote. Its files are never rewritten, and must always open."""
+
+import json
+import shutil
+
+import pytest
+
+import gradmark
+from gradmark.model.alerts import Alert, Baseline
+from gradmark.store.alert_log import AlertLog
+from gradmark.store.header_file import header_text
+from gradmark.store.night_notes import is_nightly, read_notes, write_notes
+from gradmark.store.run_writer import RunWriter
+from gradmark.store.runs import stored_runs
+from support.surface import FIXTURES
+
+
+@pytest.fixture
+def store(project):
+    return shutil.copytree(FIXTURES / "store-v1", project.root / "results")
+
+
+@pytest.mark.filterwarnings("error")
+def test_every_row_and_sample_is_there(store):
+    frame = gradmark.load(store, samples=True)
+    assert frame.groupby("run_id", sort=False).size().tolist() == [6, 6, 6, 3]
+    row = frame.iloc[11]
+    assert (row.op, row.implementation, row["shape"]) == ("rmsnorm", "cpp", (512, 1024))
+    assert (row.total_s, row.peak_bytes, len(row.samples)) == (0.004268245, 4214636, 4)
+    for run in stored_runs(store, pytest.fail):
+        medians = [each.median_s("total") for each in run.read().measurements]
+        assert medians == frame.total_s[frame.run_id == run.header.run_id].tolist()
+
+
+def test_alerts_baselines_and_verdicts_are_there(store):
+    log = AlertLog(store, pytest.fail)
+    assert sorted(log.open) == ["2e5cc7749b", "38b0eb4dd0", "8cdb3c1f49"]
+    assert all(alert.case.id == name for name, alert in log.open.items())
+    assert log.open["2e5cc7749b"].worst.interval.ratio == pytest.approx(1.312, abs=1e-3)
+    assert log.baselines["98b9dc3f81"].commit.startswith("aeadf95e3a")  # it was accepted
+    assert log.baselines["2e5cc7749b"].commit.startswith("0dcfb0404a")
+    notes = read_notes(stored_runs(store, pytest.fail)[2].folder, pytest.fail)
+    assert (len(notes.alerts), len(notes.reviews), len(notes.comparisons)) == (4, 3, 42)
+
+
+def test_its_unfinished_run_can_be_taken_up(store):
+    (run,) = [each for each in stored_runs(store, pytest.fail) if not each.is_finished]
+    with RunWriter.reopen(run) as writer:
+        assert [each.case.shape for each in writer.earlier] == [(32, 256)] * 3
+
+
+def test_the_commands_read_it(project, store):
+    assert len(project.gradmark("alerts", "--json").json) == 3
+    assert project.gradmark("report", "latest~1").code == 0
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_run_without_the_optional_columns_opens():
+    frame = gradmark.load(FIXTURES / "store-v1-fewer-columns", samples=True)
+    assert frame.status.eq("ok").all() and frame.host_s.isna().all()
+    assert frame.method.eq("isolated").all() and frame.samples.map(len).min() >= 3
+
+
+def test_what_is_read_is_written_back_under_the_same_names(store, tmp_path):
+    """Renaming an attribute must not change a file's format."""
+    for run in stored_runs(store, pytest.fail):
+        assert json.loads(header_text(run.header)) == read_json(run.folder / "run.json")
+        if is_nightly(run.folder):
+            write_notes(tmp_path, read_notes(run.folder, pytest.fail))
+            notes = read_json(run.folder / "verdicts.json")
+            notes["reviews"] = [{"device": "cpu", **each} for each in notes["reviews"]]
+            assert read_json(tmp_path / "verdicts.json") == notes
+    events = list(map(json.loads, (store / "alerts.jsonl").read_text().splitlines()))
+    for kind, record, others in (("open", Alert, set()), ("baseline", Baseline, {"ids"})):
+        event = next(each for each in events if each["event"] == kind)
+        written = json.loads(json.dumps(record.from_json(event).to_json()))
+        assert written == {x: event[x] for x in {*event} - {"time", "event", "version", *others}}
+
+
+def read_json(path):
+    return json.loads(path.read_text())
