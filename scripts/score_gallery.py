@@ -19,7 +19,7 @@ sys.path.insert(0, str(TESTS))
 from gallery.correct import CORRECT  # noqa: E402
 from gallery.faulty import FAULTY  # noqa: E402
 from gallery.parts import Exhibit  # noqa: E402
-from gradmark.tensors.inputs import Problem, as_outputs, make_problem  # noqa: E402
+from gradmark.tensors.inputs import Inputs, as_outputs, make_inputs  # noqa: E402
 
 
 def flagged_by_gradmark(seed: int) -> set[str]:
@@ -34,30 +34,30 @@ def flagged_by_gradmark(seed: int) -> set[str]:
     return check(*files, "--timeout=15") | check(files[0], *compiled, "--probe=compile")
 
 
-def passes_gradcheck(exhibit: Exhibit, problem: Problem) -> bool:
-    return torch.autograd.gradcheck(exhibit.function, problem.fresh())
+def passes_gradcheck(exhibit: Exhibit, inputs: Inputs) -> bool:
+    return torch.autograd.gradcheck(exhibit.function, inputs.fresh())
 
 
-def passes_sum_backward(exhibit: Exhibit, problem: Problem) -> bool:
+def passes_sum_backward(exhibit: Exhibit, inputs: Inputs) -> bool:
     def results(function: Callable[..., object]) -> list[torch.Tensor]:
-        arguments = problem.fresh()
+        arguments = inputs.fresh()
         torch.manual_seed(0)
         outputs = as_outputs(function(*arguments))
         torch.stack([each.sum() for each in outputs if each.is_floating_point()]).sum().backward()
-        return [*outputs, *(arguments[position].grad for position in problem.differentiated)]
+        return [*outputs, *(arguments[position].grad for position in inputs.differentiated)]
 
     torch.testing.assert_close(results(exhibit.function), results(exhibit.op.reference))
     return True
 
 
 def flagged_by(
-    passes: Callable[[Exhibit, Problem], bool], dtype: torch.dtype, seed: int
+    passes: Callable[[Exhibit, Inputs], bool], dtype: torch.dtype, seed: int
 ) -> set[str]:
     flagged = set()
     for name, exhibit in (FAULTY | CORRECT).items():
         shape = exhibit.op.shapes[0] if exhibit.op.shapes else (5, 8)
         try:
-            passes(exhibit, make_problem(exhibit.op, shape, {}, dtype, seed=seed))
+            passes(exhibit, make_inputs(exhibit.op, shape, {}, dtype, seed=seed))
         except Exception:
             flagged.add(name)
     return flagged

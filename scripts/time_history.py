@@ -16,10 +16,10 @@ import pyarrow.parquet as pq
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
-from gradmark.compare.comparator import Judge
+from gradmark.compare.comparator import Comparator
 from gradmark.config.settings import Settings
 from gradmark.model.alerts import Baseline
-from gradmark.nightly.alerting import Alerting
+from gradmark.nightly.alerting import AlertUpdater
 from gradmark.nightly.evidence import Evidence
 from gradmark.report.gather import report_on_store, write_reports
 from gradmark.stats.speedups import with_speedups
@@ -66,7 +66,9 @@ def main() -> None:
     series = {each.case: each for each in read_series(runs, print)}
     log.set_baseline(Baseline(None, "", ""), [case.id for case in series])
     evidence = {each.case: Evidence(each, series[each.case]) for each in tonight.measurements}
-    Alerting(log, tonight.header, Judge(settings.threshold_for, 1e-5, 0.1)).update(evidence)
+    AlertUpdater(log, tonight.header, Comparator(settings.threshold_for, 1e-5, 0.1)).update(
+        evidence
+    )
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
     print(f"judged: {time.perf_counter() - start:.1f} s, {peak:.0f} MB, {len(log.open)} alerts")
     start, path = time.perf_counter(), store / "report.html"

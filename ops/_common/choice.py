@@ -55,7 +55,7 @@ def _import_kernels(family: str, package: str) -> object:
     try:
         return importlib.import_module(f"gradmark.ops.{family}.{package}_kernels")
     except ImportError as error:
-        advice = "; install it with: pip install 'gradmark[gpu]'" * (package == "triton")
+        advice = "; install it with: pip install 'gradmark[gpu]'" if package == "triton" else ""
         raise gradmark.UnavailableError(f"{package} cannot be imported: {error}{advice}") from error
 
 

@@ -30,7 +30,7 @@ __all__ = [
 ]
 
 # Imported on first use, so that `import gradmark` loads neither torch nor pandas.
-_HOMES = {
+_LOCATIONS = {
     "BuildError": "model.errors",
     "GradmarkError": "model.errors",
     "Implementation": "model.op",
@@ -48,9 +48,9 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name == "history":
             return import_module("gradmark.history")
-        if name not in _HOMES:
+        if name not in _LOCATIONS:
             raise AttributeError(f"module 'gradmark' has no attribute {name!r}")
-        return getattr(import_module(f"gradmark.{_HOMES[name]}"), name)
+        return getattr(import_module(f"gradmark.{_LOCATIONS[name]}"), name)
 
 
 def __dir__() -> list[str]:

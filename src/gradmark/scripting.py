@@ -14,7 +14,7 @@ import torch
 from gradmark.config.settings import Settings, read_settings
 from gradmark.config.suites import Sweep
 from gradmark.config.toml_files import validate
-from gradmark.correctness.checker.reference_choice import Election, elect_reference
+from gradmark.correctness.checker.reference_choice import ReferenceChoice, choose_reference
 from gradmark.model.case import Case, by_point
 from gradmark.model.errors import GradmarkError
 from gradmark.model.op import Contract, Function, Op, created_ops
@@ -27,7 +27,7 @@ from gradmark.store.frame import to_frame
 from gradmark.store.headers import in_process_header
 from gradmark.store.run_writer import write_run
 from gradmark.workers.child.jobs import MachineJob
-from gradmark.workers.in_process import InProcessContender, borrowed_process
+from gradmark.workers.in_process import InProcessCaseRunner, process_state_restored
 
 
 def benchmark(
@@ -81,7 +81,7 @@ def benchmark(
         op.implementation(label)(function)
     environment = recorded_environment(MachineJob().describe_environment(), project, settings)
     header = in_process_header((), environment, project, Path(results or settings.store))
-    with borrowed_process():
+    with process_state_restored():
         measurements = _measure(op, cases, settings, needs_reference=reference is None)
     run = Run(header, tuple(measurements))
     if results is not None:
@@ -92,29 +92,31 @@ def benchmark(
 def _measure(
     op: Op, cases: Sequence[Case], settings: Settings, needs_reference: bool
 ) -> list[Measurement]:
-    elections: dict[Case, Election] = {}
+    choices: dict[Case, ReferenceChoice] = {}
     found: dict[Case, Measurement] = {}
     groups = by_point(cases)
     for point in sorted(groups, key=lambda each: math.prod(each.shape)):
-        if obstacle := MachineJob().device_obstacle(point.device):
-            found |= {case: Measurement(case, Status.SKIPPED, obstacle) for case in groups[point]}
+        if skip_reason := MachineJob().device_skip_reason(point.device):
+            found |= {
+                case: Measurement(case, Status.SKIPPED, skip_reason) for case in groups[point]
+            }
             continue
         faults: Mapping[str, tuple[Status, str]] = {}
         if needs_reference:  # chosen at the smallest shape, where finite differences are cheap
             kind = replace(point, shape=(), threads=0)
-            election = elections.get(kind) or elect_reference(op, point)
-            if election.holds_for_other_shapes:
-                elections[kind] = election
-            op.reference, faults = election.reference, election.faults
-        contenders = {
-            case: InProcessContender(op, case, settings)
+            choice = choices.get(kind) or choose_reference(op, point)
+            if choice.holds_for_other_shapes:
+                choices[kind] = choice
+            op.reference, faults = choice.reference, choice.faults
+        runners = {
+            case: InProcessCaseRunner(op, case, settings)
             for case in groups[point]
             if case.implementation not in faults
         }
-        measure_together(list(contenders.values()), settings.budget, lambda share: None)
+        measure_together(list(runners.values()), settings.budget, lambda share: None)
         measured = [
-            contenders[case].measurement
-            if case in contenders
+            runners[case].measurement
+            if case in runners
             else Measurement(case, *faults[case.implementation])
             for case in groups[point]
         ]

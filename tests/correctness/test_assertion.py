@@ -8,7 +8,7 @@ from gallery.correct import CORRECT
 from gallery.faulty import FAULTY
 from gallery.parts import custom
 from gradmark import assert_gradients
-from gradmark.tensors.inputs import make_problem
+from gradmark.tensors.inputs import make_inputs
 from support.sampling import one_in
 
 # These show only in other shapes, or only beside an oracle.
@@ -21,7 +21,7 @@ FINDABLE = [
 
 
 def inputs_of(exhibit, dtype=torch.float64):
-    return make_problem(exhibit.op, (*exhibit.op.shapes, (6, 8))[0], {}, dtype).fresh()
+    return make_inputs(exhibit.op, (*exhibit.op.shapes, (6, 8))[0], {}, dtype).fresh()
 
 
 @pytest.mark.parametrize("name", one_in(8, FINDABLE))

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import gradmark
 from gradmark.config.settings import Settings
 from gradmark.formats.exports import extra_info, run_as_pytest_benchmark
-from gradmark.formats.importing import Importing, read_foreign
+from gradmark.formats.importing import ResultImporter, read_foreign
 from gradmark.report.gather import report_on_store
 from gradmark.report.html.chart_data import chart_data
 from gradmark.store.runs import stored_runs
@@ -89,7 +89,9 @@ def test_any_file_gives_a_usable_run_or_a_clear_error(tmp_path_factory, data):
             del holder[key]
     folder = tmp_path_factory.mktemp("fuzz")
     (folder / "it.json").write_text(json.dumps(document))
-    for outcome in Importing(folder / "store", None, pytest.fail).take([str(folder / "it.json")]):
+    for outcome in ResultImporter(folder / "store", None, pytest.fail).take(
+        [str(folder / "it.json")]
+    ):
         assert outcome.status != "bad" or outcome.reason
         if outcome.status == "imported":
             frame = gradmark.load(folder / "store")

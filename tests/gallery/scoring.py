@@ -2,7 +2,7 @@
 
 import torch
 
-from gradmark.correctness.checker.probe_runner import Examination
+from gradmark.correctness.checker.probe_runner import ProbeRunner
 from gradmark.correctness.checker.registered import subject_for
 from gradmark.correctness.probes import DEFAULT
 from gradmark.model.findings import worst
@@ -11,5 +11,5 @@ from gradmark.model.records import Status
 
 def examine(op, seed=0, probes=DEFAULT, implementation="it", params=None):
     subject = subject_for(op, implementation, params or {}, torch.device("cpu"), seed)
-    findings = Examination(subject, probes).findings()
+    findings = ProbeRunner(subject, probes).findings()
     return worst(Status.OK, *(finding.status for finding in findings)), findings

@@ -11,8 +11,8 @@ from gradmark.measure.devices.cuda import Cuda
 from gradmark.measure.workload import Workload
 from gradmark.model.case import Case
 from gradmark.model.records import Turn
-from gradmark.tensors.inputs import Problem
-from gradmark.workers.parent.case_runner import Contender
+from gradmark.tensors.inputs import Inputs
+from gradmark.workers.parent.case_runner import CaseRunner
 from gradmark.workers.parent.rounds import run_round
 from gradmark.workers.protocol import MAX_GPU_WORKERS
 from support.projects import python
@@ -79,8 +79,8 @@ def known_op(allocate, work=lambda name, ms: None):
 
 
 def workload_on(device, function, place="cpu"):
-    problem = Problem((torch.zeros(1),), (0,), torch.float32, torch.device(place))
-    return Workload(function, problem, 0, device)
+    inputs = Inputs((torch.zeros(1),), (0,), torch.float32, torch.device(place))
+    return Workload(function, inputs, 0, device)
 
 
 @pytest.mark.parametrize("flush", [True, False])
@@ -92,7 +92,7 @@ def test_events_time_each_pass_and_leave_the_flush_out(monkeypatch, flush):
     turn = workload.take_turn()
     assert ({*turn.forward_ns}, {*turn.backward_ns}) == ({2 * MB}, {5 * MB})
     assert len(turn.host_ns) == len(turn.forward_ns) and min(turn.host_ns) > 0
-    iteration = [*["flush"] * flush, "wait", "forward", "backward", "wait"]
+    iteration = [*(["flush"] if flush else []), "wait", "forward", "backward", "wait"]
     assert card.log == iteration * (len(turn.forward_ns) + 1)
 
 
@@ -108,12 +108,12 @@ def test_a_card_that_is_not_there():
     two_cards = SimpleNamespace(
         is_available=lambda: True, device_count=lambda: 2, init=lambda: None
     )
-    assert Cuda(two_cards, 1, True).obstacle() is None
-    assert Cuda(two_cards, 2, True).obstacle() == "there is no cuda:2: this machine has 2"
-    assert "cuda" in device_for("cuda:256").obstacle()
+    assert Cuda(two_cards, 1, True).skip_reason() is None
+    assert Cuda(two_cards, 2, True).skip_reason() == "there is no cuda:2: this machine has 2"
+    assert "cuda" in device_for("cuda:256").skip_reason()
 
 
-class Counted(Contender):
+class Counted(CaseRunner):
     def __init__(self, name, alive, counts):
         super().__init__(Case("op", name, (1,), device="cuda"), False)
         self.alive, self.counts = alive, counts
@@ -137,11 +137,11 @@ class Counted(Contender):
 
 def test_live_contexts_are_bounded_and_a_launch_bound_case_shows():
     alive, counts = set(), []
-    contenders = [Counted(str(number), alive, counts) for number in range(11)]
+    runners = [Counted(str(number), alive, counts) for number in range(11)]
     for round_number in range(3):
-        run_round(contenders, round_number)
+        run_round(runners, round_number)
     assert max(counts) == MAX_GPU_WORKERS and not alive
-    for each in (contender.measurement for contender in contenders):
+    for each in (runner.measurement for runner in runners):
         assert (len(each.processes), each.host_s, each.is_host_bound) == (3, 0.00195, True)
 
 

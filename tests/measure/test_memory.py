@@ -10,7 +10,7 @@ import torch
 
 from gradmark.measure.devices.cpu import Cpu
 from gradmark.measure.workload import Workload
-from gradmark.tensors.inputs import Problem
+from gradmark.tensors.inputs import Inputs
 
 MB = 10**6
 cpp = ctypes.CDLL("libstdc++.so.6")
@@ -34,8 +34,8 @@ ALLOCATORS = {
 
 
 def measured(function):
-    problem = Problem((torch.randn(MB // 4),), (0,), torch.float32)
-    return Cpu().count_memory(Workload(function, problem, 0, Cpu()))
+    inputs = Inputs((torch.randn(MB // 4),), (0,), torch.float32)
+    return Cpu().count_memory(Workload(function, inputs, 0, Cpu()))
 
 
 @pytest.mark.parametrize("allocator", ALLOCATORS)

@@ -5,12 +5,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from gradmark.compare.comparator import Judge
+from gradmark.compare.comparator import Comparator
 from gradmark.config.settings import Settings
 from gradmark.model.alerts import NightNotes
 from gradmark.model.records import Status
 from gradmark.nightly.accepting import accept
-from gradmark.nightly.alerting import Alerting
+from gradmark.nightly.alerting import AlertUpdater
 from gradmark.nightly.evidence import Evidence
 from gradmark.nightly.messages import about_alerts
 from gradmark.nightly.notify import notify
@@ -22,7 +22,7 @@ from gradmark.store.series import read_series
 from support.records import CASE, measurement, write_run
 from support.webhook import webhook
 
-PAIRED = Judge(Settings().threshold_for, 0.01)
+PAIRED = Comparator(Settings().threshold_for, 0.01)
 
 
 class Nights:
@@ -40,14 +40,14 @@ class Nights:
         self.codes[commit] = code
         seconds = 1e-3 * code * machine * np.exp(self.noise.normal(0, 0.005))
         is_timed = fields.get("status", Status.OK).is_correct
-        new = measurement([seconds] * 8 * is_timed, **fields)
+        new = measurement([seconds] * 8 if is_timed else [], **fields)
         write_run(self.store, [new], len(self.codes), commit=commit, torch=torch)
         runs, log, rows = stored_runs(self.store, pytest.fail), self.log, None
         if paired and (baseline := log.baselines.get(CASE.id)):
             rows = PAIRED.compare(
                 measurement([seconds / code * self.codes[baseline.commit]] * 8), new
             )
-        self.alerting = Alerting(log, runs[-1].header, Judge(PAIRED.thresholds, 0.01, 0.1))
+        self.alerting = AlertUpdater(log, runs[-1].header, Comparator(PAIRED.thresholds, 0.01, 0.1))
         self.alerting.update({CASE: Evidence(new, read_series(runs, pytest.fail)[0], rows)})
         alert = self.log.open.get(CASE.id)
         write_notes(
@@ -182,12 +182,12 @@ def test_a_card_that_goes_is_an_alert_until_it_is_back(tmp_path):
     """Without its card the machine has another label, and so no history."""
 
     def night(number, machine, status, could_run=False):
-        new = measurement([1e-3] * 4 * status.is_correct, status=status)
+        new = measurement([1e-3] * 4 if status.is_correct else [], status=status)
         write_run(tmp_path, [new], number, machine=machine)
         runs, log = stored_runs(tmp_path, pytest.fail), AlertLog(tmp_path, pytest.fail)
         (series,) = [x for x in read_series(runs, pytest.fail) if x.machine == machine]
         evidence = Evidence(new, series, could_run=could_run)
-        Alerting(log, runs[-1].header, PAIRED).update({CASE: evidence})
+        AlertUpdater(log, runs[-1].header, PAIRED).update({CASE: evidence})
         return [alert.status for alert in log.open.values()]
 
     assert night(0, "with", Status.OK) == []

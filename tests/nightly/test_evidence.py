@@ -48,7 +48,7 @@ def test_a_night_that_had_begun_to_creep_is_not_the_good_end(tmp_path, ratio, wa
     ],
     ids=str,
 )
-def test_last_night_speaks_for_its_own_host_and_suites(tmp_path, change, could_run):
+def test_last_night_counts_only_for_its_own_host_and_suites(tmp_path, change, could_run):
     assert evidence(tmp_path, **change)[CASE].could_run == could_run
 
 

@@ -23,13 +23,13 @@ def test_every_implementation_traces_as_one_graph(name):
     for variant in reversed(variants(OPS[name])):
         if variant.implementation in traced:
             continue
-        problem, function = variant.problem(dtype=torch.float32), variant.function
+        inputs, function = variant.inputs(dtype=torch.float32), variant.function
         with suppress(UnavailableError):
             with torch.compiler.set_stance("force_eager"):
-                expected = evaluate(function, problem)
+                expected = evaluate(function, inputs)
             torch.compiler.reset()
             compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
-            assert_close(evaluate(compiled, problem), expected)
+            assert_close(evaluate(compiled, inputs), expected)
             traced.add(variant.implementation)
     assert traced == {variant.implementation for variant in variants(OPS[name])}
 
@@ -53,8 +53,8 @@ def test_a_model_of_every_family_compiles_with_inductor_for_changing_shapes():
 @pytest.mark.parametrize("name", one_in(3, ["piecewise_linear", "gauss_max", "amax_proportional"]))
 def test_the_compiled_implementation_matches_the_reference(name):
     variant = next(each for each in variants(OPS[name]) if each.implementation == "compiled")
-    problem = variant.problem()
-    assert_close(evaluate(variant.function, problem), evaluate(variant.reference, problem))
+    inputs = variant.inputs()
+    assert_close(evaluate(variant.function, inputs), evaluate(variant.reference, inputs))
 
 
 def test_the_first_call_of_all_may_be_a_compiled_one():

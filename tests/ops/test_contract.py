@@ -32,14 +32,14 @@ def covered(request):
         for variant in variants(OPS[name]):
             with suppress(UnavailableError):
                 if variant.implementation == implementation:
-                    variant.function(*variant.problem().fresh())
+                    variant.function(*variant.inputs().fresh())
                     found.append(variant)
         assert found
         yield found
 
 
-def assert_agrees(variant, problem, function=None):
-    reference = Reference(variant.reference, problem, seed=0)
+def assert_agrees(variant, inputs, function=None):
+    reference = Reference(variant.reference, inputs, seed=0)
     agreement = Oracle(reference, variant.op.gradient).judge(function or variant.function)
     assert [str(each) for each in agreement.mismatches] == []
     return agreement
@@ -48,7 +48,7 @@ def assert_agrees(variant, problem, function=None):
 def test_agrees_with_its_reference_in_every_dtype(covered):
     for variant in covered:
         for dtype in DTYPES:
-            agreement = assert_agrees(variant, variant.problem((9, 70), dtype))
+            agreement = assert_agrees(variant, variant.inputs((9, 70), dtype))
             assert max(agreement.value_error, agreement.grad_error) < 200 * torch.finfo(dtype).eps
 
 
@@ -60,14 +60,14 @@ def test_takes_any_layout(covered):
     )
     for variant in covered:
         for layout in layouts:
-            assert_agrees(variant, variant.problem().map_floating(layout))
+            assert_agrees(variant, variant.inputs().map_floating(layout))
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (1, 6), (6, 1), (2, 3, 4)])
 def test_takes_small_shapes(covered, shape):
     for variant in covered:
         with suppress(UnavailableError):
-            assert_agrees(variant, variant.problem(shape))
+            assert_agrees(variant, variant.inputs(shape))
 
 
 @pytest.mark.parametrize("shape", [(0, 3), (3, 0), (0, 0), ()], ids=str)
@@ -77,30 +77,30 @@ def test_takes_empty_and_scalar_inputs(covered, shape):
         with pytest.raises(ValueError, match="rows, columns"):
             variant.function(torch.tensor(1.0))
         return
-    problem = variant.problem(shape, torch.float32)
-    (output,), gradients = evaluate(variant.function, problem)
+    inputs = variant.inputs(shape, torch.float32)
+    (output,), gradients = evaluate(variant.function, inputs)
     assert output.dtype == torch.float32
-    assert [each.shape for each in gradients] == [each.shape for each in problem.variables]
+    assert [each.shape for each in gradients] == [each.shape for each in inputs.variables]
     assert all(each.isfinite().all() for each in gradients)
 
 
 def test_ignores_no_grad_and_autocast(covered):
     for variant in covered:
-        problem = variant.problem(dtype=torch.float32)
-        expected = evaluate(variant.function, problem)
+        inputs = variant.inputs(dtype=torch.float32)
+        expected = evaluate(variant.function, inputs)
         with torch.no_grad():
-            output = variant.function(*problem.fresh())
+            output = variant.function(*inputs.fresh())
         assert not output.requires_grad
         assert_close(output, expected[0][0], rtol=0, atol=0)
         with torch.inference_mode():
-            assert_close(variant.function(*problem.arguments), output, rtol=0, atol=0)
+            assert_close(variant.function(*inputs.arguments), output, rtol=0, atol=0)
         casting = torch.autocast("cpu", torch.bfloat16)(variant.function)
-        assert_close(evaluate(casting, problem), expected, rtol=0, atol=0)
+        assert_close(evaluate(casting, inputs), expected, rtol=0, atol=0)
 
 
 def test_vmap_and_func_grad_match_a_loop(covered):
     for variant in covered:
-        problems = [variant.problem(seed=seed) for seed in range(3)]
+        problems = [variant.inputs(seed=seed) for seed in range(3)]
         function, first = variant.function, problems[0]
         (cotangent,) = make_cotangents([function(*first.arguments)], torch.float64, 0)
 
@@ -129,8 +129,8 @@ def test_vmap_and_func_grad_match_a_loop(covered):
 
 
 def test_second_derivatives_match_the_reference(covered):
-    def hessian_product(function, problem):
-        call = call_forward(function, problem)
+    def hessian_product(function, inputs):
+        call = call_forward(function, inputs)
         (weights,) = make_cotangents(call.outputs, torch.float64, 0)
         loss = (weights * call.outputs[0].nan_to_num(0, 0, 0) ** 2).sum()
         gradients = torch.autograd.grad(loss, call.variables, create_graph=True)
@@ -139,14 +139,14 @@ def test_second_derivatives_match_the_reference(covered):
         return torch.autograd.grad(total, call.variables, materialize_grads=True)
 
     for variant in covered:
-        problem = variant.problem()
-        expected = hessian_product(variant.reference, problem)
-        assert_close(hessian_product(variant.function, problem), expected)
+        inputs = variant.inputs()
+        expected = hessian_product(variant.reference, inputs)
+        assert_close(hessian_product(variant.function, inputs), expected)
 
 
 def test_saves_only_through_save_for_backward(covered):
     for variant in covered:
-        nodes = [variant.function(*variant.problem().fresh()).grad_fn]
+        nodes = [variant.function(*variant.inputs().fresh()).grad_fn]
         for node in nodes:
             assert not any(map(torch.is_tensor, getattr(node, "__dict__", {}).values()))
             nodes += [parent for parent, _ in node.next_functions if parent]
@@ -156,10 +156,10 @@ def test_results_do_not_depend_on_the_thread_count(covered):
     variant = covered[0]
     if variant.implementation not in ("cpp", "numba"):
         pytest.skip("torch's own kernels make no such promise")
-    problem = variant.problem((131, 1031), torch.float32)
-    alone = evaluate(variant.function, problem)
+    inputs = variant.inputs((131, 1031), torch.float32)
+    alone = evaluate(variant.function, inputs)
     torch.set_num_threads(3)
-    assert_close(evaluate(variant.function, problem), alone, rtol=0, atol=0)
+    assert_close(evaluate(variant.function, inputs), alone, rtol=0, atol=0)
 
 
 class KernelCalls(TorchDispatchMode):
@@ -176,7 +176,7 @@ class KernelCalls(TorchDispatchMode):
 def test_native_kernels_run_and_pass_opcheck(covered):
     variant = covered[-1]
     with KernelCalls() as mode:
-        evaluate(variant.function, variant.problem(dtype=torch.float32))
+        evaluate(variant.function, variant.inputs(dtype=torch.float32))
     is_native = variant.implementation.startswith(("cpp", "numba"))
     assert mode.calls or not is_native
     for kernel, arguments in mode.calls.items():
@@ -187,7 +187,7 @@ def test_native_kernels_run_and_pass_opcheck(covered):
 @pytest.mark.parametrize("name", OPS)
 def test_bad_arguments_raise_before_any_kernel(name):
     variant = variants(OPS[name])[0]
-    arguments = variant.problem().arguments
+    arguments = variant.inputs().arguments
     with KernelCalls() as mode:
         with pytest.raises(ValueError, match="implementation must be one of"):
             variant.function(*arguments, implementation="fastest")

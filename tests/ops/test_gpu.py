@@ -27,10 +27,8 @@ INF, NAN = math.inf, math.nan
 
 
 def assert_agrees(variant, shape, dtype, device, layout=lambda x: x):
-    problem = replace(
-        variant.problem(shape, dtype).map_floating(layout), device=torch.device(device)
-    )
-    oracle = Oracle(Reference(variant.reference, problem, seed=0), variant.op.gradient)
+    inputs = replace(variant.inputs(shape, dtype).map_floating(layout), device=torch.device(device))
+    oracle = Oracle(Reference(variant.reference, inputs, seed=0), variant.op.gradient)
     agreement = oracle.judge(variant.function)
     assert [str(each) for each in agreement.mismatches] == []
     assert max(agreement.value_error, agreement.grad_error) < 200 * torch.finfo(dtype).eps
@@ -49,8 +47,8 @@ def test_agrees_with_the_reference(name, device):
         assert_agrees(variant, (2, 3, 4), torch.float32, device, lambda x: x.mT.contiguous().mT)
         assert_agrees(variant, (1, 1), torch.float16, device)
         for shape in ((0, 3), (3, 0)):
-            problem = replace(variant.problem(shape), device=torch.device(device))
-            assert all(each.eq(0).all() for each in evaluate(variant.function, problem)[1])
+            inputs = replace(variant.inputs(shape), device=torch.device(device))
+            assert all(each.eq(0).all() for each in evaluate(variant.function, inputs)[1])
 
 
 @on_either
@@ -150,9 +148,9 @@ def test_the_torch_only_implementation_keeps_to_its_inputs_device(name):
             next(x for x, each in OPS[name].implementations.items() if not each.devices),
             params,
         )
-        problem = variant.problem()
-        (expected,), gradients = evaluate(variant.function, problem)
-        arguments = problem.fresh()
+        inputs = variant.inputs()
+        (expected,), gradients = evaluate(variant.function, inputs)
+        arguments = inputs.fresh()
         with torch.device("meta"):
             output = variant.function(*arguments)
             found = torch.autograd.grad(output, arguments[0], torch.ones_like(output))[0]

@@ -31,7 +31,7 @@ def test_the_digest_follows_the_code_alone(tree):
     assert list(filter(changes_with, [*CODE, *NOT_CODE])) == CODE
 
 
-def test_a_parcel_holds_the_code_and_what_lies_beside_it(tree, tmp_path):
+def test_an_archive_holds_the_code_and_what_lies_beside_it(tree, tmp_path):
     tree.write("ops/tls.pem", "-----BEGIN CERTIFICATE-----\n...\n-----BEGIN EC PRIVATE KEY-----")
     copy = pack(Project(tree.root), tree.root / "results").unpack(tmp_path / "there").root
     found = {str(path.relative_to(copy)) for path in copy.rglob("*") if path.is_file()}

@@ -9,7 +9,7 @@ import pytest
 from markdown_it import MarkdownIt
 from playwright.sync_api import expect, sync_playwright
 
-from gradmark.compare.comparator import Judge
+from gradmark.compare.comparator import Comparator
 from gradmark.config.settings import Settings
 from gradmark.model.alerts import Alert, NightNotes
 from gradmark.model.case import Case, Params
@@ -63,7 +63,7 @@ def written(shared_project):
     for number in range(16):
         folder = write_run(store, night(1 + (number > 11)), number, torch=f"{number // 6}{HOSTILE}")
     old, new = (next(x for x in night(pace) if x.case == SLOWED) for pace in (1, 2))
-    rows = Judge(Settings().threshold_for, 0.01).compare(old, new)
+    rows = Comparator(Settings().threshold_for, 0.01).compare(old, new)
     review = Review(HOSTILE, "eager", Status.WRONG, (Finding("kinks", Status.WRONG, HOSTILE),))
     write_notes(folder, NightNotes(tuple(rows), (review,)))
     alert = Alert(rows[2], Status.OK, True, folder.name, "box", ("mine",), "a" * 40, "b" * 40)

@@ -8,18 +8,18 @@ import pytest
 
 from gradmark import GradmarkError
 from gradmark.compare import pairing
-from gradmark.compare.comparator import Judge
+from gradmark.compare.comparator import Comparator
 from gradmark.config.settings import Settings, read_settings
 from gradmark.model.records import Interval
 from gradmark.project.layout import Project
 from gradmark.stats.intervals import estimate_paired, estimate_unpaired
 from gradmark.stats.verdict import FALSE_ALARMS_PER_RUN, confirming_level, detectable, verdict
 from gradmark.system.hardware import cpu_quota
-from gradmark.workers.parent.case_runner import IsolatedContender
+from gradmark.workers.parent.case_runner import WorkerCaseRunner
 from support.records import CASE, measurement, process
 
 
-class Simulated(IsolatedContender):
+class Simulated(WorkerCaseRunner):
     def __init__(self, seconds, noise):
         self.measurement, self.seconds, self.noise = measurement([]), seconds, noise
 
@@ -31,9 +31,9 @@ class Simulated(IsolatedContender):
 def simulate(monkeypatch):
     generator = np.random.default_rng(0)
 
-    def run_round(contenders, number):
+    def run_round(runners, number):
         machine = np.exp(generator.normal(0, 0.2))  # what both sides of a round meet
-        for each in contenders:
+        for each in runners:
             times = each.seconds * machine * np.exp(each.noise * generator.standard_t(4, 2))
             processes = (*each.measurement.processes, process(*times))
             each.measurement = replace(each.measurement, processes=processes)
@@ -41,13 +41,13 @@ def simulate(monkeypatch):
     def simulate(ratio, noise, cases=1):
         plans = [
             SimpleNamespace(
-                foregone=lambda case: None,
-                contender=lambda case, seconds=seconds: Simulated(seconds, noise),
+                skip_result=lambda case: None,
+                case_runner=lambda case, seconds=seconds: Simulated(seconds, noise),
                 settings=Settings(),
             )
             for seconds in (1e-3, 1e-3 * ratio)
         ]
-        return pairing.pair(*plans, CASE, pairing.judge_for(plans[1], cases))
+        return pairing.pair(*plans, CASE, pairing.comparator_for(plans[1], cases))
 
     monkeypatch.setattr(pairing, "run_round", run_round)
     return simulate
@@ -82,12 +82,12 @@ def test_only_undecided_cases_cost_more_samples(simulate):
 
 
 def test_a_change_in_one_sample_alone_is_not_called():
-    judge = Judge(Settings().threshold_for, confirming_level(3))
+    comparator = Comparator(Settings().threshold_for, confirming_level(3))
     same, slower = (
-        judge.compare(measurement([1e-3] * 6), measurement([x] * 6)) for x in (1e-3, 2e-3)
+        comparator.compare(measurement([1e-3] * 6), measurement([x] * 6)) for x in (1e-3, 2e-3)
     )
-    assert {row.verdict for row in pairing.reconcile(slower, same, judge)} == {"unchanged"}
-    assert {row.verdict for row in pairing.reconcile(same, slower, judge)} == {"inconclusive"}
+    assert {row.verdict for row in pairing.reconcile(slower, same, comparator)} == {"unchanged"}
+    assert {row.verdict for row in pairing.reconcile(same, slower, comparator)} == {"inconclusive"}
 
 
 @pytest.mark.parametrize("is_paired", [True, False])
@@ -144,7 +144,8 @@ def test_the_detectable_change_is_the_smallest_that_would_be_called():
 )
 def test_memory_and_accuracy(metric, old, new, expected):
     assert (
-        Judge(Settings().threshold_for, 0.01).of_values(CASE, metric, old, new).verdict == expected
+        Comparator(Settings().threshold_for, 0.01).of_values(CASE, metric, old, new).verdict
+        == expected
     )
 
 

@@ -8,7 +8,7 @@ import torch
 from gradmark import Op
 from gradmark.model.op import created_ops
 from gradmark.project.layout import Project
-from gradmark.tensors.inputs import bind_params, call_forward, make_cotangents, make_problem
+from gradmark.tensors.inputs import bind_params, call_forward, make_cotangents, make_inputs
 from support.projects import CHECKOUT
 
 FAMILIES = [importlib.import_module(file.module) for file in Project(CHECKOUT).op_files()]
@@ -31,8 +31,8 @@ class Variant:
     def reference(self):
         return bind_params(self.op.reference, self.op, self.params)
 
-    def problem(self, shape=(5, 7), dtype=torch.float64, seed=0):
-        return make_problem(self.op, shape, self.params, dtype, seed=seed)
+    def inputs(self, shape=(5, 7), dtype=torch.float64, seed=0):
+        return make_inputs(self.op, shape, self.params, dtype, seed=seed)
 
 
 def own_implementations(op):
@@ -49,9 +49,9 @@ def variants(op):
     ]
 
 
-def evaluate(function, problem):
-    call = call_forward(function, problem)
-    result = call.finish(make_cotangents(call.outputs, problem.dtype, 0))
+def evaluate(function, inputs):
+    call = call_forward(function, inputs)
+    result = call.finish(make_cotangents(call.outputs, inputs.dtype, 0))
     return result.outputs, result.gradients
 
 

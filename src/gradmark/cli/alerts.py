@@ -52,12 +52,12 @@ def accept(
     from gradmark.nightly import accepting
     from gradmark.report.terminal import console
     from gradmark.store.alert_log import AlertLog
-    from gradmark.store.lock import store_to_itself
+    from gradmark.store.lock import lock_store
 
     _, settings = open_project(results=results or context.obj)
     if not settings.store.is_dir():
         raise GradmarkError(f"there is no store at {settings.store}")
-    with store_to_itself(settings.store, console.warn):
+    with lock_store(settings.store, console.warn):
         log = AlertLog(settings.store, console.warn)
         for alert in [accepting.find_alert(log, given) for given in dict.fromkeys(ids)]:
             accepting.accept(alert, note, log, settings.store, console.warn)

@@ -34,7 +34,7 @@ def bisect(
     Example: gradmark bisect v1.0 main --op soft_rank -i cpp
     """
     from gradmark.compare.bisect import start_bisection
-    from gradmark.compare.checkouts import Sides, label_of
+    from gradmark.compare.checkouts import Checkouts, revision_label
     from gradmark.config.filters import Selection
     from gradmark.config.suites import read_suites
     from gradmark.project.revisions import Repository
@@ -46,18 +46,20 @@ def bisect(
     )
     suites = read_suites(project, suite or [])
     selection = Selection(op, implementation, shape, dtype, device, threads, param)
-    sides = Sides(project, settings, Repository.of(project))
+    checkouts = Checkouts(project, settings, Repository.of(project))
     with start_bisection(
-        sides, good, bad, suites, selection, probes, console.progress_bar
+        checkouts, good, bad, suites, selection, probes, console.progress_bar
     ) as bisection:
         worst = bisection.symptom
         what = units.change(worst.interval) if worst.interval else bisection.bad_status
         metric = units.METRIC_NAMES[worst.metric]
         console.say(f"Following {worst.case}, {metric}: {what}", stderr=True)
         suspects = bisection.narrow_down(
-            lambda commit, mark, why: console.say(f"{label_of(commit)} {mark}: {why}", stderr=True)
+            lambda commit, mark, why: console.say(
+                f"{revision_label(commit)} {mark}: {why}", stderr=True
+            )
         )
-    subjects = {commit: sides.repository.subject(commit) for commit in suspects}
+    subjects = {commit: checkouts.repository.subject(commit) for commit in suspects}
     if json:
         print_json(
             {**worst.to_json(), "commit": x, "subject": text} for x, text in subjects.items()

@@ -42,7 +42,7 @@ def check(
     from gradmark.runner.check import Checker
     from gradmark.runner.plan import prepare
     from gradmark.system.hardware import usable_cpus
-    from gradmark.workers.parent.fork_server_pool import Interpreters
+    from gradmark.workers.parent.fork_server_pool import ForkServerPool
     from gradmark.workers.parent.probing import probe_names
 
     project, settings = open_project(timeout=timeout, seed=seed)
@@ -52,14 +52,14 @@ def check(
         raise GradmarkError(str(error)) from None
     names, files = chooser.split_words(project, targets or [])
     params = chooser.parse_params(param) if param else None
-    request = chooser.Request(names, files, op or [], implementation or [], params, device)
-    with Interpreters(min(len(usable_cpus()), 4)) as interpreters:
-        every, default = probe_names(interpreters)
+    request = chooser.CheckOptions(names, files, op or [], implementation or [], params, device)
+    with ForkServerPool(min(len(usable_cpus()), 4)) as fork_servers:
+        every, default = probe_names(fork_servers)
         for name in probe or []:
             if name not in every:
                 raise GradmarkError(unknown("probe", name, every))
-        wanted = {*(probe or default), *["compile"] * with_compile}
-        plan = prepare(project, settings, interpreters, files).with_devices([device])
+        wanted = {*(probe or default), *(["compile"] if with_compile else [])}
+        plan = prepare(project, settings, fork_servers, files).with_devices([device])
         chosen, done = chooser.choose(project, plan.catalogue, request)
         probes = [name for name in every if name in wanted]
         pending = Checker(plan, probes).review_all(chosen)

@@ -11,7 +11,7 @@ from gradmark.cli.output import print_json
 from gradmark.model.errors import GradmarkError
 
 if TYPE_CHECKING:
-    from gradmark.model.comparisons import Contrast
+    from gradmark.model.comparisons import ComparisonSet
 
 
 def compare(
@@ -42,8 +42,8 @@ def compare(
 
     Example: gradmark compare main --suite quick
     """
-    from gradmark.compare.checkouts import Sides, cases_on_either, label_of
-    from gradmark.compare.revisions import both_sides, compare_sides
+    from gradmark.compare.checkouts import Checkouts, cases_on_either, revision_label
+    from gradmark.compare.revisions import both_checkouts, compare_checkouts
     from gradmark.config.filters import Selection
     from gradmark.config.suites import read_suites
     from gradmark.project.revisions import Repository
@@ -61,15 +61,18 @@ def compare(
     options.require_report_paths(report)
     suites = read_suites(project, suite or [])
     selection = Selection(op, implementation, shape, dtype, device, threads, param)
-    sides = Sides(project, settings, Repository.of(project))
-    old, new = sides.repository.resolve(base), sides.repository.resolve(head) if head else None
-    with both_sides(sides, old, new, base_python) as plans:
+    checkouts = Checkouts(project, settings, Repository.of(project))
+    old, new = (
+        checkouts.repository.resolve(base),
+        checkouts.repository.resolve(head) if head else None,
+    )
+    with both_checkouts(checkouts, old, new, base_python) as plans:
         cases = cases_on_either(plans, suites, selection)
-        labels = label_of(old), label_of(new)
-        contrast = compare_sides(*plans, cases, labels, console.progress_bar)
-    if base_python and not any(row.interval for row in contrast.comparisons):
-        raise GradmarkError(f"no case ran on both Pythons; {contrast.comparisons[0].reason}")
-    _conclude(contrast, report, json)
+        labels = revision_label(old), revision_label(new)
+        compared = compare_checkouts(*plans, cases, labels, console.progress_bar)
+    if base_python and not any(row.interval for row in compared.comparisons):
+        raise GradmarkError(f"no case ran on both Pythons; {compared.comparisons[0].reason}")
+    _conclude(compared, report, json)
 
 
 def diff(
@@ -99,22 +102,22 @@ def diff(
     _conclude(compare_runs(before, after, settings), report, json)
 
 
-def _conclude(contrast: "Contrast", reports: list[str] | None, json: bool) -> None:
-    from gradmark.model.comparisons import Verdict, is_vacuous
-    from gradmark.report.terminal.comparison_table import show_contrast
+def _conclude(compared: "ComparisonSet", reports: list[str] | None, json: bool) -> None:
+    from gradmark.model.comparisons import Verdict, nothing_was_compared
+    from gradmark.report.terminal.comparison_table import show_comparison_set
     from gradmark.report.terminal.console import warn
 
     if json:
-        print_json(row.to_json() for row in contrast.comparisons)
+        print_json(row.to_json() for row in compared.comparisons)
     else:
-        show_contrast(contrast)
+        show_comparison_set(compared)
     if reports:
-        from gradmark.report.gather import report_on_contrast, write_reports
+        from gradmark.report.gather import report_on_comparisons, write_reports
 
-        write_reports(report_on_contrast(contrast), reports)
-    own = [row.verdict for row in contrast.comparisons if not row.third_party]
-    code = exit_code(contrast.measurements, has_regressed=Verdict.REGRESSED in own)
-    if code is ExitCode.FINE and is_vacuous(contrast.comparisons):
+        write_reports(report_on_comparisons(compared), reports)
+    own = [row.verdict for row in compared.comparisons if not row.third_party]
+    code = exit_code(compared.measurements, has_regressed=Verdict.REGRESSED in own)
+    if code is ExitCode.FINE and nothing_was_compared(compared.comparisons):
         warn("no case was measured on both sides, so nothing was compared")
         code = ExitCode.NOTHING_MEASURED
     raise Exit(code)

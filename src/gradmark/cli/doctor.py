@@ -12,10 +12,10 @@ def doctor(json: options.Json = False) -> None:
     from gradmark.report.terminal.console import say
     from gradmark.system.doctor import observe
     from gradmark.workers.parent.discovery import survey
-    from gradmark.workers.parent.fork_server_pool import Interpreters
+    from gradmark.workers.parent.fork_server_pool import ForkServerPool
 
-    with Interpreters(1) as interpreters:
-        environment, _ = survey(interpreters, [])
+    with ForkServerPool(1) as fork_servers:
+        environment, _ = survey(fork_servers, [])
     observations = observe(environment)
     if json:
         print_json(

@@ -16,7 +16,7 @@ class ExitCode(IntEnum):
     NOTHING_MEASURED = 5
 
 
-class Outcome(Protocol):
+class HasStatus(Protocol):
     @property
     def status(self) -> Status: ...
     @property
@@ -24,16 +24,16 @@ class Outcome(Protocol):
 
 
 def exit_code(
-    outcomes: Iterable[Outcome], strict: bool = False, has_regressed: bool = False
+    results: Iterable[HasStatus], strict: bool = False, has_regressed: bool = False
 ) -> ExitCode:
-    outcomes = list(outcomes)
-    own = [outcome.status for outcome in outcomes if not outcome.third_party]
+    results = list(results)
+    own = [result.status for result in results if not result.third_party]
     if Status.WRONG in own or (strict and Status.SUSPECT in own):
         return ExitCode.WRONG
     if any(status.is_failure for status in own):
         return ExitCode.FAILED
     if has_regressed:
         return ExitCode.REGRESSION
-    if not any(each.status.is_correct or each.status is Status.WRONG for each in outcomes):
+    if not any(each.status.is_correct or each.status is Status.WRONG for each in results):
         return ExitCode.NOTHING_MEASURED
     return ExitCode.FINE

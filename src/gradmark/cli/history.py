@@ -41,7 +41,7 @@ def history(
     _, settings = open_project(results=results)
     every = read_series(stored_runs(settings.store, console.warn), console.warn)
     cases = [series.case for series in every]
-    by_id = [case for case in cases if case.is_meant_by(name)]
+    by_id = [case for case in cases if case.id_starts_with(name)]
     ops = [*(op or []), *([name] if name and not by_id else [])]
     selection = Selection(ops, implementation, shape, dtype, device, threads, param)
     kept = set(selection.apply(by_id or cases))

@@ -25,13 +25,13 @@ def import_results(
     Example: gradmark import .benchmarks
     """
     from gradmark.formats.importers import TOOLS
-    from gradmark.formats.importing import Importing
+    from gradmark.formats.importing import ResultImporter
     from gradmark.report import units
     from gradmark.report.terminal import console
 
     _, settings = open_project(results=results)
     outcomes, said = [], set()
-    for each in Importing(settings.store, machine, console.warn).take(paths):
+    for each in ResultImporter(settings.store, machine, console.warn).take(paths):
         outcomes.append(each)
         if each.reason and (each.status in ("bad", "unrecognised") or each.reason not in said):
             said.add(each.reason)

@@ -12,11 +12,11 @@ def list_ops(timeout: options.Timeout = None, json: options.Json = False) -> Non
     """
     from gradmark.report.terminal import console, listing
     from gradmark.workers.parent.discovery import discover
-    from gradmark.workers.parent.fork_server_pool import Interpreters
+    from gradmark.workers.parent.fork_server_pool import ForkServerPool
 
     project, settings = open_project(timeout=timeout)
-    with Interpreters(1) as interpreters:
-        catalogue = discover(interpreters, project, settings.timeout)
+    with ForkServerPool(1) as fork_servers:
+        catalogue = discover(fork_servers, project, settings.timeout)
     if json:
         print_json(
             {

@@ -42,7 +42,7 @@ def nightly(
     from gradmark.report.terminal.console import progress_bar, warn
     from gradmark.runner.dispatch import connected
     from gradmark.store.alert_log import AlertLog
-    from gradmark.store.lock import store_to_itself
+    from gradmark.store.lock import lock_store
     from gradmark.system.files import write_text
     from gradmark.system.secrets import notification_urls, redacted
 
@@ -55,7 +55,7 @@ def nightly(
         chosen = read_suites(
             project, suites or ([] if own and "nightly" not in own else ["nightly"])
         )
-        with store_to_itself(settings.store, warn), connected(cluster, settings) as remote:
+        with lock_store(settings.store, warn), connected(cluster, settings) as remote:
             log = AlertLog(settings.store, warn)
             night = workflow.nightly(project, settings, chosen, log, progress_bar, warn, remote)
             notify.notify(notification_urls(), log, warn)

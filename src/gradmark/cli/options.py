@@ -78,7 +78,7 @@ Json = Annotated[bool, Option("--json", help="Print one JSON list and nothing el
 
 
 def require_report_paths(paths: list[str] | None) -> None:
-    """Before any measuring, so that a slip costs no time."""
+    """Checked before any measuring, so that a typo costs no time."""
     for path in map(Path, paths or []):
         if path.is_dir() or any(parent.is_file() for parent in path.parents):
             raise GradmarkError(f"cannot write a report to {path}: it must name a file")

@@ -55,15 +55,15 @@ def profile(
         raise GradmarkError("--head needs --base")
     traces.require_profiler()
     alerts = AlertLog(settings.store, console.warn).raised.values()
-    alert = next((x for x in reversed(alerts) if x.case.is_meant_by(name)), None)
+    alert = next((x for x in reversed(alerts) if x.case.id_starts_with(name)), None)
     ops = [*(op or []), *([name] if name and not alert else [])]
     selection = Selection(ops, implementation, shape, dtype, device, threads, param)
-    request = workflow.Request(alert, suite or [], selection, base, head)
+    request = workflow.ProfileOptions(alert, suite or [], selection, base, head)
     folder = out or settings.store / "traces"
     with ExitStack() as stack:
-        subjects = workflow.choose(project, settings, request, stack)
+        targets = workflow.choose(project, settings, request, stack)
         try:
-            profiles = [workflow.profile(subject, folder) for subject in subjects]
+            profiles = [workflow.profile(target, folder) for target in targets]
         except CaseError as error:
             console.say((f"{error.status}: ", "bold red"), error.reason, stderr=True)
             raise Exit(
@@ -78,7 +78,7 @@ def profile(
             profile_table.show_profile(each)
         if len(profiles) == 2:
             profile_table.show_difference(*profiles)
-        for subject in subjects:
-            console.say(f"Trace, for Perfetto: {subject.folder(folder) / 'whole.pt.trace.json'}")
+        for target in targets:
+            console.say(f"Trace, for Perfetto: {target.folder(folder) / 'whole.pt.trace.json'}")
     if serve:
         traces.serve_tensorboard(folder, port)

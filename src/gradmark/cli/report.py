@@ -35,7 +35,7 @@ def report(
     if against:
         runs = stored_runs(settings.store, warn)
         old, new = (find_run(runs, name, project.root).read() for name in (against, run))
-        page = gather.report_on_contrast(compare_runs(old, new, settings))
+        page = gather.report_on_comparisons(compare_runs(old, new, settings))
     else:
         page = gather.report_on_store(settings, project.root, run, warn)
     gather.write_reports(page, paths)

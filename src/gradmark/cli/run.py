@@ -60,7 +60,7 @@ def run(
     from gradmark.runner.plan import prepare
     from gradmark.runner.shards import parse_shard
     from gradmark.store.runs import StoredRun
-    from gradmark.workers.parent.fork_server_pool import Interpreters
+    from gradmark.workers.parent.fork_server_pool import ForkServerPool
 
     project, settings = open_project(
         budget=budget,
@@ -70,7 +70,7 @@ def run(
         l2=l2,
         results=results,
     )
-    order = start.Order(
+    asked = start.RunOptions(
         read_suites(project, suites or []),
         bool(suites),
         Selection(op, implementation, shape, dtype, device, threads, param),
@@ -78,17 +78,17 @@ def run(
     )
     with (
         connected(None if dry_run else cluster, settings) as remote,
-        Interpreters(1 if dry_run or remote else settings.interpreters) as interpreters,
+        ForkServerPool(1 if dry_run or remote else settings.interpreters) as fork_servers,
     ):
-        plan = prepare(project, settings, interpreters).on_cluster(remote)
+        plan = prepare(project, settings, fork_servers).on_cluster(remote)
         for broken in plan.catalogue.broken:
             console.warn(str(broken))
         if dry_run:
-            return _list_cases(start.planned(plan, order)[0], json)
+            return _list_cases(start.planned(plan, asked)[0], json)
         plan, target = (
-            start.resume(plan, order, console.warn) if resume else start.start(plan, order)
+            start.resume(plan, asked, console.warn) if resume else start.start(plan, asked)
         )
-        if order.shard and not plan.cases:
+        if asked.shard and not plan.cases:
             console.warn(f"shard {shard} is empty: there are fewer points than shards")
         done = target.read() if isinstance(target, StoredRun) else _measure(plan, target)
     _show(done, target.folder, json)
@@ -101,7 +101,7 @@ def _list_cases(plan: "Plan", json: bool) -> None:
     if json:
         print_json(case.to_json() for case in plan.cases)
     else:
-        show_cases({case: plan.foregone(case) for case in plan.cases})
+        show_cases({case: plan.skip_result(case) for case in plan.cases})
 
 
 def _measure(plan: "Plan", writer: "RunWriter") -> "Run":

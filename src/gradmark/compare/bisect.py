@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from gradmark.compare.checkouts import Sides, cases_on_either, label_of
-from gradmark.compare.pairing import Pairing, judge_for, pair
-from gradmark.compare.revisions import both_sides, compare_sides
+from gradmark.compare.checkouts import Checkouts, cases_on_either, revision_label
+from gradmark.compare.pairing import Pairing, comparator_for, pair
+from gradmark.compare.revisions import both_checkouts, compare_checkouts
 from gradmark.config.filters import Selection
 from gradmark.config.suites import Suite
 from gradmark.model.case import Case
@@ -26,17 +26,17 @@ _NEVER = 1e6  # a threshold that no change reaches
 
 @dataclass(frozen=True)
 class Bisection:
-    sides: Sides
+    checkouts: Checkouts
     good: str
     bad: str
     base: Plan  # at the good commit
     symptom: Comparison  # of the bad commit with the good one
     bad_status: Status
-    prepare: Callable[[Plan, Sequence[Case]], Plan]  # all that it takes to see the symptom
+    prepare: Callable[[Plan, Sequence[Case]], Plan]  # adds the cases, and the probes if asked
 
     def narrow_down(self, report: Callable[[str, Mark, str], None]) -> list[str]:
         """The commits that may be the first bad one: one, unless some cannot be judged."""
-        top, goods, bad, skipped = self.sides.repository.top, [self.good], self.bad, set()
+        top, goods, bad, skipped = self.checkouts.repository.top, [self.good], self.bad, set()
         while True:
             # In the order of how evenly each would split the rest.
             listed = git(top, "rev-list", "--bisect-all", bad, "--not", *goods)
@@ -59,13 +59,13 @@ class Bisection:
 
     def _try(self, commit: str) -> tuple[Mark, str]:
         case, wanted = self.symptom.case, self.symptom.metric
-        judge = replace(  # only the metric in question should cost samples
-            judge_for(self.base, 1),
+        comparator = replace(  # only this metric may ask for more samples
+            comparator_for(self.base, 1),
             thresholds=lambda _, metric: self._halfway if metric == wanted else _NEVER,
         )
         try:
-            with self.sides.open(commit, self.base.interpreters) as plan:
-                return self._mark(pair(self.base, self.prepare(plan, [case]), case, judge))
+            with self.checkouts.open(commit, self.base.fork_servers) as plan:
+                return self._mark(pair(self.base, self.prepare(plan, [case]), case, comparator))
         except RevisionBuildError as error:
             return "skipped", str(error).partition("\n")[0]
 
@@ -85,7 +85,7 @@ class Bisection:
 
 @contextmanager
 def start_bisection(
-    sides: Sides,
+    checkouts: Checkouts,
     good: str,
     bad: str,
     suites: list[Suite],
@@ -94,23 +94,25 @@ def start_bisection(
     bar: ProgressBar,
 ) -> Iterator[Bisection]:
     """Compares the two ends, and follows what regressed most."""
-    good, bad = sides.repository.resolve(good), sides.repository.resolve(bad)
-    _require_ancestor(sides.repository, good, bad)
+    good, bad = checkouts.repository.resolve(good), checkouts.repository.resolve(bad)
+    _require_ancestor(checkouts.repository, good, bad)
 
     def prepare(plan: Plan, cases: Sequence[Case]) -> Plan:
         plan = plan.with_cases(cases)
         return replace(plan, reviews=review_plan(plan, bar)) if with_probes else plan
 
-    with both_sides(sides, good, bad) as plans:
+    with both_checkouts(checkouts, good, bad) as plans:
         cases = cases_on_either(plans, suites, selection)
         base, head = (prepare(plan, cases) for plan in plans)
-        contrast = compare_sides(base, head, cases, (good, bad), bar)
-        regressed = [row for row in contrast.comparisons if row.verdict is Verdict.REGRESSED]
+        compared = compare_checkouts(base, head, cases, (good, bad), bar)
+        regressed = [row for row in compared.comparisons if row.verdict is Verdict.REGRESSED]
         if not regressed:
-            raise GradmarkError(f"nothing regressed from {label_of(good)} to {label_of(bad)}")
+            raise GradmarkError(
+                f"nothing regressed from {revision_label(good)} to {revision_label(bad)}"
+            )
         worst = min(regressed, key=lambda row: (row.third_party, row.metric != STATUS, row.urgency))
-        status = next(each.status for each in contrast.measurements if each.case == worst.case)
-        yield Bisection(sides, good, bad, base, worst, status, prepare)
+        status = next(each.status for each in compared.measurements if each.case == worst.case)
+        yield Bisection(checkouts, good, bad, base, worst, status, prepare)
 
 
 def _require_ancestor(repository: Repository, good: str, bad: str) -> None:
@@ -119,5 +121,5 @@ def _require_ancestor(repository: Repository, good: str, bad: str) -> None:
     except GitError:
         hint = ", or this shallow clone cannot tell" if repository.is_shallow else ""
         raise GradmarkError(
-            f"{label_of(good)} is not an ancestor of {label_of(bad)}{hint}"
+            f"{revision_label(good)} is not an ancestor of {revision_label(bad)}{hint}"
         ) from None

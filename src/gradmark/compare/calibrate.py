@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from gradmark.compare import neighbour
-from gradmark.compare.pairing import judge_for, pair
+from gradmark.compare.pairing import comparator_for, pair
 from gradmark.config.settings import Settings
 from gradmark.model.case import Case
 from gradmark.model.comparisons import TIMES, CalibrationTrial
@@ -19,7 +19,7 @@ from gradmark.model.errors import GradmarkError
 from gradmark.project.layout import PACKAGE, Project
 from gradmark.runner.plan import Plan, prepare
 from gradmark.runner.progress import Progress
-from gradmark.workers.parent.fork_server_pool import Interpreters
+from gradmark.workers.parent.fork_server_pool import ForkServerPool
 
 CASES = (
     Case("overhead", "chain", (4, 4)),
@@ -33,16 +33,16 @@ def calibrate(
     settings: Settings, extras: Sequence[float], trials: int, progress: Progress
 ) -> list[CalibrationTrial]:
     results: list[CalibrationTrial] = []
-    with Interpreters(settings.interpreters) as interpreters, ExitStack() as stack:
+    with ForkServerPool(settings.interpreters) as fork_servers, ExitStack() as stack:
         base, *heads = (
-            stack.enter_context(_side(settings, interpreters, extra)) for extra in (0, *extras)
+            stack.enter_context(_side(settings, fork_servers, extra)) for extra in (0, *extras)
         )
-        judge = judge_for(base, len(CASES))
+        comparator = comparator_for(base, len(CASES))
         for trial, case in zip(range(trials), itertools.cycle(CASES)):
             for extra, head in zip(extras, heads, strict=True):
                 progress(case, len(results))
                 start = time.monotonic()
-                pairing = pair(base, head, case, judge, first_round=101 * trial)
+                pairing = pair(base, head, case, comparator, first_round=101 * trial)
                 timings = tuple(row for row in pairing.comparisons if row.metric in TIMES)
                 if not timings:
                     raise GradmarkError(
@@ -63,9 +63,9 @@ def bursty_neighbour() -> Iterator[None]:
 
 
 @contextmanager
-def _side(settings: Settings, interpreters: Interpreters, extra: float) -> Iterator[Plan]:
+def _side(settings: Settings, fork_servers: ForkServerPool, extra: float) -> Iterator[Plan]:
     with tempfile.TemporaryDirectory(prefix="gradmark-") as folder:
         (ops := Path(folder) / "ops").mkdir()
         shutil.copyfile(PACKAGE / "templates/calibration.py", ops / "calibration.py")
         (ops / "extra.txt").write_text(f"{extra:.6f}")
-        yield prepare(Project(Path(folder)), settings, interpreters).with_cases(CASES)
+        yield prepare(Project(Path(folder)), settings, fork_servers).with_cases(CASES)

@@ -1,4 +1,4 @@
-"""A revision of the project, made ready to be measured."""
+"""Checks out and builds revisions of the project, so that they can be measured."""
 
 import os
 import shutil
@@ -18,29 +18,29 @@ from gradmark.project.revisions import Repository, build
 from gradmark.project.sources import pack
 from gradmark.runner.plan import Plan, prepare
 from gradmark.workers.cluster import Cluster
-from gradmark.workers.parent.fork_server_pool import Interpreters
+from gradmark.workers.parent.fork_server_pool import ForkServerPool
 
 
 @dataclass(frozen=True)
-class Sides:
+class Checkouts:
     project: Project
     settings: Settings
     repository: Repository
     cluster: Cluster | None = None
 
     @contextmanager
-    def open(self, commit: str | None, interpreters: Interpreters) -> Iterator[Plan]:
+    def open(self, commit: str | None, fork_servers: ForkServerPool) -> Iterator[Plan]:
         """A plan with no cases yet, for a commit or, with None, for the working tree."""
         with self.repository.checkout(commit, self.settings.store) as copy:
             # Before the build, which each worker must do for its own machine.
-            parcel = pack(copy, self.settings.store) if self.cluster else None
+            archive = pack(copy, self.settings.store) if self.cluster else None
             if self.settings.build:
-                build(copy, self.settings.build, interpreters.python, label_of(commit))
-            plan = prepare(copy, self.settings, interpreters)
-            yield replace(plan, cluster=self.cluster, parcel=parcel)
+                build(copy, self.settings.build, fork_servers.python, revision_label(commit))
+            plan = prepare(copy, self.settings, fork_servers)
+            yield replace(plan, cluster=self.cluster, archive=archive)
 
 
-def label_of(commit: str | None) -> str:
+def revision_label(commit: str | None) -> str:
     return commit[:10] if commit else "the working tree"
 
 

@@ -12,15 +12,15 @@ from gradmark.model.records import Interval, Measurement, Run, Status, absent
 from gradmark.stats.intervals import Estimate, estimate_paired, estimate_unpaired, robust_spread
 from gradmark.stats.verdict import detectable, level_for_one_look, verdict
 
-Thresholds = Callable[[Case, str], float]  # from a case and a metric
+Thresholds = Callable[[Case, str], float]  # the threshold for a case and a metric
 BOOKKEEPING_BYTES = 8192  # Python's and autograd's own allocations vary by less than this
 ROUNDING = 2  # in units of the dtype's epsilon: any error below this is as good as any other
 
 
 @dataclass(frozen=True)
-class Judge:
+class Comparator:
     thresholds: Thresholds
-    level: float  # the chance that one interval misses
+    level: float  # the chance that an interval misses the true ratio
     drift: float | None = None  # the spread between unpaired runs; None for processes in pairs
 
     def compare(self, old: Measurement, new: Measurement) -> list[Comparison]:
@@ -64,11 +64,13 @@ def diff_runs(old: Run, new: Run, thresholds: Thresholds, drift: float) -> list[
     both = [(before[case], after[case]) for case in after if case in before]
     shared = [pair for pair in both if old.machine_of(pair[0]) == new.machine_of(pair[1])]
     moved = {each.case for each, _ in both} - {each.case for each, _ in shared}
-    judge = Judge(thresholds, level_for_one_look(len(TIMES) * len(shared)), _drift(shared, drift))
+    comparator = Comparator(
+        thresholds, level_for_one_look(len(TIMES) * len(shared)), _drift(shared, drift)
+    )
     rows = [
         row
         for case in before | after
-        for row in judge.compare(before.get(case, absent(case)), after.get(case, absent(case)))
+        for row in comparator.compare(before.get(case, absent(case)), after.get(case, absent(case)))
     ]
     return [
         replace(row, verdict=Verdict.INCOMPARABLE, detectable=None, reason="another machine")
@@ -79,7 +81,7 @@ def diff_runs(old: Run, new: Run, thresholds: Thresholds, drift: float) -> list[
 
 
 def _drift(pairs: Sequence[tuple[Measurement, Measurement]], least: float) -> float:
-    """With many cases, their scatter shows how far this machine really drifts."""
+    """With ten cases or more, the spread of their ratios estimates the drift between runs."""
     times = [(old.median_s("total"), new.median_s("total")) for old, new in pairs]
     ratios = [math.log(new / old) for old, new in times if old and new]
     if len(ratios) < 10:

@@ -6,13 +6,13 @@ import time
 
 from gradmark.system.processes import pin_cpus
 
-SPELL_SECONDS = (0.01, 0.3)
+BURST_SECONDS = (0.01, 0.3)
 
 if __name__ == "__main__":
     pin_cpus(1)
     parent = os.getppid()
     while os.getppid() == parent:
-        end = time.monotonic() + random.uniform(*SPELL_SECONDS)
+        end = time.monotonic() + random.uniform(*BURST_SECONDS)
         while time.monotonic() < end:
             pass
-        time.sleep(random.uniform(*SPELL_SECONDS))
+        time.sleep(random.uniform(*BURST_SECONDS))

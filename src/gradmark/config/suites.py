@@ -167,7 +167,7 @@ def _read_sweeps(
 
 def _implementations(place: str, sweep: Sweep, catalogue: Catalogue) -> list[str]:
     """The sweep's implementations, once its names are checked against the catalogue."""
-    if catalogue.broken_home(sweep.op):
+    if catalogue.broken_definition(sweep.op):
         return sweep.implementations or [UNKNOWN_IMPLEMENTATIONS]
     op = catalogue.ops.get(sweep.op)
     if op is None:

@@ -37,7 +37,7 @@ def parse_overrides(given: object) -> Overrides:
 
 
 def threshold_for(op: str, metric: str, overrides: Overrides, default: float) -> float:
-    """The most specific one. A setting that names no metric leaves the errors' alone."""
+    """The most specific threshold. One that names no metric does not apply to errors."""
     of_op, of_metric = overrides.get(op), overrides.get(metric)
     if isinstance(of_op, Mapping) and metric in of_op:
         return of_op[metric]

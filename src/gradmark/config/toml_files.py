@@ -1,4 +1,4 @@
-"""Reads the TOML that people write, and words what is wrong with it."""
+"""Reads and validates a user's TOML file, with clear messages for its mistakes."""
 
 import codecs
 import re
@@ -57,7 +57,7 @@ def read_toml(path: Path, label: str) -> dict[str, Any]:
         line = error.object[: error.start].count(b"\n") + 1
         raise GradmarkError(f"{label}: line {line} is not UTF-8; save the file as UTF-8") from None
     except ValueError as error:
-        # Quoted, so that what the eye misses shows, such as a no-break space.
+        # The line is quoted, so that invisible characters such as a no-break space show.
         place = re.search(r"at line (\d+)", str(error))
         lines = text.splitlines()[int(place[1]) - 1 :] if place else []
         quote = f": {lines[0][:80]!r}" if lines else ""

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gradmark.correctness.checker.modules import flatten_modules
 from gradmark.correctness.checker.precision import single_precision_part
-from gradmark.correctness.checker.probe_runner import Examination
+from gradmark.correctness.checker.probe_runner import ProbeRunner
 from gradmark.correctness.checker.subject import Subject
 from gradmark.correctness.checker.trial import NoEvidenceError, RaisedError
 from gradmark.correctness.probes import DEFAULT
@@ -20,7 +20,7 @@ from gradmark.model.errors import unknown
 from gradmark.model.op import Contract, Function
 from gradmark.tensors.inputs import (
     CPU,
-    Problem,
+    Inputs,
     as_outputs,
     call_forward,
     copy_with_layout,
@@ -58,7 +58,7 @@ def assert_gradients(
     arguments = tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,)
     with random_state_kept(), torch.enable_grad():
         subject = subject_of_function(fn, arguments, reference, gradient, seed)
-        findings = Examination(subject, DEFAULT).findings()
+        findings = ProbeRunner(subject, DEFAULT).findings()
     failing = ("error", "warning") if strict else ("error",)
     for finding in findings:
         if finding.severity == "warning" and not strict:
@@ -68,27 +68,31 @@ def assert_gradients(
 
 
 def subject_of_function(
-    fn: Function, inputs: tuple[Any, ...], reference: Function | None, contract: Contract, seed: int
+    fn: Function,
+    arguments: tuple[Any, ...],
+    reference: Function | None,
+    contract: Contract,
+    seed: int,
 ) -> Subject:
-    floating = [position for position, value in enumerate(inputs) if is_floating(value)]
-    marked = [position for position in floating if inputs[position].requires_grad]
-    flat = flatten_modules(fn, reference, inputs)
+    floating = [position for position, value in enumerate(arguments) if is_floating(value)]
+    marked = [position for position in floating if arguments[position].requires_grad]
+    flat = flatten_modules(fn, reference, arguments)
     differentiated = (*(marked or floating), *flat.trained)
     if not differentiated:
         raise ValueError("there is no floating tensor to differentiate among the inputs")
     first: Tensor = flat.arguments[differentiated[0]]
     copies = (copy_with_layout(x, CPU) if isinstance(x, Tensor) else x for x in flat.arguments)
-    given = Problem(tuple(copies), differentiated, first.dtype, first.device, seed=seed)
+    given = Inputs(tuple(copies), differentiated, first.dtype, first.device, seed=seed)
 
-    def draw(shape: Shape | None, dtype: torch.dtype, drawn: int) -> Problem:
+    def draw(shape: Shape | None, dtype: torch.dtype, drawn: int) -> Inputs:
         if shape is not None:
             raise NoEvidenceError("the inputs have their own shapes")
-        problem = replace(given, dtype=dtype, seed=drawn)
+        inputs = replace(given, dtype=dtype, seed=drawn)
         if dtype != given.dtype:
-            problem = problem.map_floating(lambda values: copy_with_layout(values, CPU, dtype))
+            inputs = inputs.map_floating(lambda values: copy_with_layout(values, CPU, dtype))
         if (drawn - seed) % 2:  # other values, which keep signs, symmetry and definiteness
-            return problem.map_variables(lambda values: 0.75 * values.flip([*range(values.ndim)]))
-        return problem
+            return inputs.map_variables(lambda values: 0.75 * values.flip([*range(values.ndim)]))
+        return inputs
 
     as_outputs(call_forward(flat.function, given).outputs)  # its own error is the clearest
     dtypes = [given.dtype]
@@ -101,7 +105,7 @@ def subject_of_function(
         flat.function, oracle, reference is not None, contract, draw, (), dtypes, seed, flat.name_of
     )
     try:
-        subject.oracle(subject.problem())
+        subject.oracle(subject.inputs())
     except (NoEvidenceError, RaisedError) as error:
         if reference is None:
             raise AssertionError(str(error).replace("the reference", "fn")) from error
@@ -109,21 +113,19 @@ def subject_of_function(
     return subject
 
 
-def _works_in_float64(function: Function, problem: Problem) -> bool:
+def _works_in_float64(function: Function, inputs: Inputs) -> bool:
     """A function for float32 may refuse float64, or drop to float32 inside, and be right."""
     try:
-        call = call_forward(function, problem)
-        call.finish(make_cotangents(call.outputs, problem.dtype, problem.seed))
-        wide = Reference(
-            _as_its_own_reference(function, problem.dtype, problem), problem, problem.seed
-        )
+        call = call_forward(function, inputs)
+        call.finish(make_cotangents(call.outputs, inputs.dtype, inputs.seed))
+        wide = Reference(_as_its_own_reference(function, inputs.dtype, inputs), inputs, inputs.seed)
     except Exception:
         return False
     keeps_dtype = all(each.dtype == torch.float64 for each in call.outputs if is_floating(each))
     return keeps_dtype and single_precision_part(wide) is None
 
 
-def _as_its_own_reference(function: Function, dtype: torch.dtype, given: Problem) -> Function:
+def _as_its_own_reference(function: Function, dtype: torch.dtype, given: Inputs) -> Function:
     """Takes and returns tensors on the CPU, in whichever dtype it is given."""
 
     def moved(value: Any, device: torch.device, dtype: torch.dtype) -> Any:

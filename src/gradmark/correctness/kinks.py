@@ -40,7 +40,7 @@ class Kinks:
         self._actual = torch.cat(actual)
         self._error = self._actual - self._expected
         self._tolerance = torch.cat(tolerance)
-        self._format = torch.finfo(reference.problem.dtype)
+        self._format = torch.finfo(reference.inputs.dtype)
         self._radius = self._format.eps * (4 if self._format.bits == 16 else 16)
         outputs = reference.evaluation.outputs
         self._gradients = slice(sum(map(Tensor.numel, outputs)), None)

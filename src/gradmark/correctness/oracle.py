@@ -1,4 +1,4 @@
-"""Holds an implementation's values and gradients against the float64 reference."""
+"""Compares an implementation's values and gradients with the float64 reference."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -23,15 +23,15 @@ class Mismatch:
 
     is_gradient: bool
     position: int  # among the outputs, or among the arguments
-    problem: str  # completes a sentence about the tensor
+    description: str  # completes a sentence about the tensor
     actual: Tensor | None = None
     expected: Tensor | None = None
     off: Tensor | None = None
 
     def describe(self, name_of: Callable[[int], str] = "input {}".format) -> str:
         if self.is_gradient:
-            return f"the gradient of {name_of(self.position)} {self.problem}"
-        return f"output {self.position} {self.problem}"
+            return f"the gradient of {name_of(self.position)} {self.description}"
+        return f"output {self.position} {self.description}"
 
     def __str__(self) -> str:
         return self.describe()
@@ -58,7 +58,7 @@ class Oracle:
         self._output_count = len(reference.evaluation.outputs)
 
     def judge(self, function: Function) -> Agreement:
-        return self.judge_call(call_forward(function, self.reference.problem))
+        return self.judge_call(call_forward(function, self.reference.inputs))
 
     def judge_call(self, call: Call) -> Agreement:
         if mismatches := self.malformed(call.outputs):
@@ -66,7 +66,7 @@ class Oracle:
         return self.compare(call.finish(self.reference.cotangents))
 
     def compare(self, evaluation: Evaluation) -> Agreement:
-        actual = flatten(evaluation, self.reference.problem)
+        actual = flatten(evaluation, self.reference.inputs)
         errors = [self._errors(index, tensor) for index, tensor in enumerate(actual)]
         sizes = [largest(tensor) for tensor in self.reference.answer]
         tolerances = []
@@ -104,12 +104,12 @@ class Oracle:
         return index >= len(outputs) or outputs[index].is_floating_point()
 
     def _errors(self, index: int, actual: Tensor) -> Tensor:
-        """Absolute errors: infinite for a NaN, and 0 where the reference has nothing to say."""
+        """Absolute errors: infinite for a NaN, and 0 where the reference is out of range."""
         expected = self.reference.answer[index]
         errors = (actual - expected).abs_().nan_to_num_(math.inf, math.inf)
         if not self._is_floating(index):
             return errors
-        is_evidence = expected.abs() <= torch.finfo(self.reference.problem.dtype).max
+        is_evidence = expected.abs() <= torch.finfo(self.reference.inputs.dtype).max
         if index < self._output_count:
             is_evidence |= expected.isinf() & (actual != expected)
         return errors.masked_fill_(~is_evidence, 0)
@@ -117,35 +117,33 @@ class Oracle:
     def malformed(self, outputs: tuple[Tensor, ...]) -> tuple[Mismatch, ...]:
         expected = self.reference.evaluation.outputs
         if len(outputs) != len(expected):
-            problem = f"is amiss: there are {len(outputs)} outputs, and {len(expected)} expected"
-            return (Mismatch(False, min(len(outputs), len(expected)), problem),)
-        problems = (self._malformation(index, output) for index, output in enumerate(outputs))
-        return tuple(Mismatch(False, index, text) for index, text in enumerate(problems) if text)
+            text = f"is amiss: there are {len(outputs)} outputs, and {len(expected)} expected"
+            return (Mismatch(False, min(len(outputs), len(expected)), text),)
+        texts = (self._malformation(index, output) for index, output in enumerate(outputs))
+        return tuple(Mismatch(False, index, text) for index, text in enumerate(texts) if text)
 
     def _malformation(self, index: int, output: Tensor) -> str | None:
-        problem, expected = self.reference.problem, self.reference.evaluation.outputs[index]
+        inputs, expected = self.reference.inputs, self.reference.evaluation.outputs[index]
         if output.shape != expected.shape:
             return f"has shape {list(output.shape)}, expected {list(expected.shape)}"
-        if output.device.type != problem.device.type:
-            return f"is on {output.device}, expected {problem.device}"
+        if output.device.type != inputs.device.type:
+            return f"is on {output.device}, expected {inputs.device}"
         if not expected.is_floating_point():
             return f"is floating, expected {expected.dtype}" if output.is_floating_point() else None
-        if output.dtype == problem.dtype:
+        if output.dtype == inputs.dtype:
             return None
         # A reference may return float32 for half inputs on purpose, but float64 only as an oracle.
         narrow = self.reference.narrow
         if narrow and narrow.outputs[index].dtype == output.dtype == torch.float32:
             return None
-        return (
-            f"is {str(output.dtype).removeprefix('torch.')}, expected {dtype_name(problem.dtype)}"
-        )
+        return f"is {str(output.dtype).removeprefix('torch.')}, expected {dtype_name(inputs.dtype)}"
 
     def _mismatch(
         self, index: int, evaluation: Evaluation, actual: Tensor, off: Tensor, error: float
     ) -> Mismatch:
-        problem, expected = self.reference.problem, self.reference.answer[index]
+        inputs, expected = self.reference.inputs, self.reference.answer[index]
         gradient = index - self._output_count
-        shape = (evaluation.outputs[index] if gradient < 0 else problem.variables[gradient]).shape
+        shape = (evaluation.outputs[index] if gradient < 0 else inputs.variables[gradient]).shape
         worst = int(torch.where(off, self._errors(index, actual), -1).argmax())
         place = [int(each) for each in torch.unravel_index(torch.tensor(worst), shape or (1,))]
         if gradient >= 0 and evaluation.gradients[gradient] is None:
@@ -158,7 +156,7 @@ class Oracle:
         got, wanted = distinct(float(actual[worst]), float(expected[worst]))
         return Mismatch(
             gradient >= 0,
-            index if gradient < 0 else problem.differentiated[gradient],
+            index if gradient < 0 else inputs.differentiated[gradient],
             f"{summary}: {f'at {place} ' if shape else ''}expected {wanted}, got {got}",
             actual.view(shape),
             expected.view(shape),
@@ -167,7 +165,7 @@ class Oracle:
 
 
 def _is_cut_off(errors: Tensor, floor: float, size: float) -> bool:
-    """Whether a few elements are off as by a series that is cut short, not by a downcast."""
+    """Whether only a few elements are off, as by a truncated series and unlike a downcast."""
     if not errors.numel() or not floor < float(errors.max()) <= _CUT_OFF * size:
         return False
     return 3 * int((errors > floor).sum()) < max(errors.numel(), 4)

@@ -1,4 +1,4 @@
-"""The reference's answer to a problem, and to problems very near it."""
+"""The reference's results on some inputs, and on inputs very near them."""
 
 from functools import cached_property
 
@@ -9,7 +9,7 @@ from gradmark.model.op import Function
 from gradmark.tensors.inputs import (
     Cotangents,
     Evaluation,
-    Problem,
+    Inputs,
     call_forward,
     make_cotangents,
 )
@@ -18,10 +18,10 @@ from gradmark.tensors.inputs import (
 Answer = list[Tensor]
 
 
-def flatten(evaluation: Evaluation, problem: Problem) -> Answer:
+def flatten(evaluation: Evaluation, inputs: Inputs) -> Answer:
     gradients = (
         torch.zeros_like(variable) if gradient is None else gradient
-        for gradient, variable in zip(evaluation.gradients, problem.variables, strict=True)
+        for gradient, variable in zip(evaluation.gradients, inputs.variables, strict=True)
     )
     tensors = (*evaluation.outputs, *gradients)
     return [tensor.detach().to_dense().cpu().double().reshape(-1) for tensor in tensors]
@@ -38,37 +38,37 @@ def largest(tensor: Tensor) -> float:
 
 class Reference:
     def __init__(
-        self, function: Function, problem: Problem, seed: int, cotangents: Cotangents | None = None
+        self, function: Function, inputs: Inputs, seed: int, cotangents: Cotangents | None = None
     ) -> None:
         self.function = function
-        self.problem = problem
+        self.inputs = inputs
         self.seed = seed
-        self.wide = problem.for_reference()
+        self.wide = inputs.for_reference()
         call = call_forward(function, self.wide)
-        self.cotangents = cotangents or make_cotangents(call.outputs, problem.dtype, seed)
+        self.cotangents = cotangents or make_cotangents(call.outputs, inputs.dtype, seed)
         self.evaluation = call.finish(self.cotangents)
-        self.answer = flatten(self.evaluation, problem)
+        self.answer = flatten(self.evaluation, inputs)
 
     @property
     def is_uninformative(self) -> bool:
         """Whether no gradient could be told from any other, because the true one is not finite."""
         gradients = self.answer[len(self.evaluation.outputs) :]
-        limit = torch.finfo(self.problem.dtype).max
+        limit = torch.finfo(self.inputs.dtype).max
         return any(len(each) and not (each.abs() <= limit).any() for each in gradients)
 
     @cached_property
     def narrow(self) -> Evaluation | None:
-        """The reference run in the problem's own dtype, if it can be."""
-        return self._evaluate(self.problem.for_reference(self.problem.dtype), self.cotangents)
+        """The reference run in the case's own dtype, if it can be."""
+        return self._evaluate(self.inputs.for_reference(self.inputs.dtype), self.cotangents)
 
-    def at(self, problem: Problem, cotangents: Cotangents | None = None) -> Answer | None:
-        """The answer to a nearby problem; None if that is outside the reference's domain."""
-        evaluation = self._evaluate(problem, cotangents or self.cotangents)
-        return flatten(evaluation, problem) if evaluation else None
+    def at(self, inputs: Inputs, cotangents: Cotangents | None = None) -> Answer | None:
+        """The answer on nearby inputs; None if they are outside the reference's domain."""
+        evaluation = self._evaluate(inputs, cotangents or self.cotangents)
+        return flatten(evaluation, inputs) if evaluation else None
 
-    def _evaluate(self, problem: Problem, cotangents: Cotangents) -> Evaluation | None:
+    def _evaluate(self, inputs: Inputs, cotangents: Cotangents) -> Evaluation | None:
         try:
-            return call_forward(self.function, problem).finish(cotangents)
+            return call_forward(self.function, inputs).finish(cotangents)
         except Exception:
             return None
 

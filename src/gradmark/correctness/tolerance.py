@@ -35,8 +35,8 @@ class Tolerance:
 
     def __init__(self, reference: Reference) -> None:
         self._reference = reference
-        self._format = torch.finfo(reference.problem.dtype)
-        self._floor = _FLOOR[reference.problem.dtype] * self._format.eps
+        self._format = torch.finfo(reference.inputs.dtype)
+        self._floor = _FLOOR[reference.inputs.dtype] * self._format.eps
 
     def floor(self, index: int) -> float:
         size = largest(self._reference.answer[index])
@@ -66,19 +66,19 @@ class Tolerance:
     def _size_of_terms(self, index: int) -> float:
         reference = self._reference
         is_output = index < len(reference.evaluation.outputs)
-        terms = reference.problem.variables if is_output else reference.cotangents
+        terms = reference.inputs.variables if is_output else reference.cotangents
         return max((largest(term) for term in terms if term is not None), default=0.0) or 1.0
 
     def _terms(self, index: int) -> float:
         """A guess at the longest sum behind one element."""
-        tensors = (*self._reference.problem.variables, *self._reference.evaluation.outputs)
+        tensors = (*self._reference.inputs.variables, *self._reference.evaluation.outputs)
         reduction = max(map(Tensor.numel, tensors)) / max(len(self._reference.answer[index]), 1)
         return max([reduction, *(size for tensor in tensors for size in tensor.shape)])
 
     @cached_property
     def _narrow(self) -> Answer | None:
         evaluation = self._reference.narrow
-        return flatten(evaluation, self._reference.problem) if evaluation else None
+        return flatten(evaluation, self._reference.inputs) if evaluation else None
 
     @cached_property
     def _noise(self) -> list[_Noise]:

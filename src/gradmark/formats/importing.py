@@ -20,35 +20,37 @@ from gradmark.store.runs import StoredRun, readable, stored_runs
 
 
 @dataclass(frozen=True)
-class Outcome:
+class ImportResult:
     path: str
     status: Literal["imported", "known", "unrecognised", "bad"]
     results: int = 0
     reason: str | None = None
 
 
-class Importing:
+class ResultImporter:
     def __init__(self, store: Path, machine: str | None, warn: Warn) -> None:
         self._store, self._machine, self._warn = store, machine, warn
         self._stored: dict[object, list[StoredRun]] = {}
         for run in stored_runs(store, warn) if store.is_dir() else []:
             self._stored.setdefault(_occasion(run.header), []).append(run)
 
-    def take(self, paths: Sequence[str]) -> Iterator[Outcome]:
+    def take(self, paths: Sequence[str]) -> Iterator[ImportResult]:
         for given in paths:
             path = Path(given).expanduser()
             for file in _files_under(path, self._store) if path.is_dir() else [path]:
                 try:
                     runs = read_foreign(file)
                 except ValueError as error:
-                    yield Outcome(str(file), "bad", reason=str(error))
+                    yield ImportResult(str(file), "bad", reason=str(error))
                     continue
                 if runs is None:
                     reason = f"not a result file of {TOOLS}"
-                    yield Outcome(str(file), "bad" if file == path else "unrecognised", 0, reason)
+                    yield ImportResult(
+                        str(file), "bad" if file == path else "unrecognised", 0, reason
+                    )
                 yield from (self._keep(run, file) for run in runs or ())
 
-    def _keep(self, foreign: ForeignRun, path: Path) -> Outcome:
+    def _keep(self, foreign: ForeignRun, path: Path) -> ImportResult:
         """asv adds to a commit's file, so it is each result that must be new, not the file."""
         environment = foreign.environment | facts(machine=self._machine)
         header = RunHeader("", foreign.started, (), foreign.commit, foreign.dirty, environment)
@@ -57,18 +59,20 @@ class Importing:
             _content(each) for run in readable(earlier, self._warn) for each in run.measurements
         }
         new = tuple(each for each in foreign.measurements if _content(each) not in known)
-        names = ", ".join(foreign.left_out[:3]) + ", ..." * (len(foreign.left_out) > 3)
+        names = ", ".join(foreign.left_out[:3]) + (", ..." if foreign.left_out[3:] else "")
         reason = f"left out, as neither a time nor a size: {names}" if names else None
         if not new:
-            return Outcome(str(path), "known", 0, reason)
+            return ImportResult(str(path), "known", 0, reason)
         # From its content, so that two stores that have both imported it merge into one copy.
         digest = hashlib.sha256(ascii((_occasion(header), [*map(_content, new)])).encode())
         header = replace(header, run_id=f"{header.started:%Y%m%dT%H%M%S}-{digest.hexdigest()[:10]}")
         if (self._store / header.run_id).exists():
-            return Outcome(str(path), "bad", 0, f"remove its damaged copy, {header.run_id}, first")
+            return ImportResult(
+                str(path), "bad", 0, f"remove its damaged copy, {header.run_id}, first"
+            )
         write_run(self._store, Run(header, new))
         earlier.append(StoredRun(self._store / header.run_id, header))
-        return Outcome(str(path), "imported", len(new), reason)
+        return ImportResult(str(path), "imported", len(new), reason)
 
 
 def read_foreign(path: Path) -> Sequence[ForeignRun] | None:

@@ -11,7 +11,9 @@ from gradmark.model.case import device_kind
 
 def record_traces(workload: Workload, device: str, folder: Path, iterations: int) -> None:
     """One trace of whole iterations, for people, and one of each phase, for the tables."""
-    activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * (device_kind(device) == "cuda")]
+    activities = [ProfilerActivity.CPU]
+    if device_kind(device) == "cuda":
+        activities.append(ProfilerActivity.CUDA)
 
     def tracer() -> profile:
         return profile(activities=activities, record_shapes=True, profile_memory=True)

@@ -10,9 +10,9 @@ from torch import Tensor
 from gradmark.measure.devices.interface import Device, Outputs, Sample
 from gradmark.model.op import Function
 from gradmark.model.records import Turn
-from gradmark.tensors.inputs import Problem, as_outputs, fresh_cotangents, make_cotangents
+from gradmark.tensors.inputs import Inputs, as_outputs, fresh_cotangents, make_cotangents
 
-TURN_NS = 1_000_000  # short enough that neighbouring turns meet the same machine
+TURN_NS = 1_000_000  # short enough that adjacent turns run under the same load
 MAX_TURN_SAMPLES = 32
 # Even a pinned heap grows in fits for its first few dozen iterations, as aligned blocks fragment
 # it. Such an iteration is repeated, until it is plain that the op itself faults pages in.
@@ -24,15 +24,15 @@ MAX_REPEAT_NS = 2_000_000_000
 class Workload:
     """Making one makes the function's first call, whose time is kept apart."""
 
-    def __init__(self, function: Function, problem: Problem, seed: int, device: Device) -> None:
+    def __init__(self, function: Function, inputs: Inputs, seed: int, device: Device) -> None:
         self._function = function
-        self._arguments = problem.fresh()
-        self._variables = [self._arguments[position] for position in problem.differentiated]
+        self._arguments = inputs.fresh()
+        self._variables = [self._arguments[position] for position in inputs.differentiated]
         self.device = device
         start = self._when_idle()
         outputs = as_outputs(self.forward())
         forward_ns = self._when_idle() - start
-        cotangents = fresh_cotangents(make_cotangents(outputs, problem.dtype, seed), outputs)
+        cotangents = fresh_cotangents(make_cotangents(outputs, inputs.dtype, seed), outputs)
         self._ends = [index for index, output in enumerate(outputs) if output.requires_grad]
         self._cotangents = [each for index in self._ends if (each := cotangents[index]) is not None]
         start = self._when_idle()

@@ -13,7 +13,7 @@ from gradmark.model.records import Status
 @dataclass(frozen=True)
 class Baseline:
     commit: str | None
-    paired_from: str  # the id of the run since which pairing has seen every change of code
+    paired_from: str  # a run's id; every change of code since then has been paired
     history_from: str  # the id of the first run whose level still counts
     slack: tuple[tuple[str, float], ...] = ()  # ratios, by metric, accepted before being committed
 
@@ -37,7 +37,7 @@ class Baseline:
 
 @dataclass(frozen=True)
 class Alert:
-    """There is at most one for a case. `worst` is the change that leads it."""
+    """A case has at most one open alert. `worst` is its most urgent change."""
 
     worst: Comparison
     status: Status

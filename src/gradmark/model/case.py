@@ -97,7 +97,7 @@ class Case:
         text = json.dumps(self.to_json(), sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()[:10]
 
-    def is_meant_by(self, word: str | None) -> bool:
+    def id_starts_with(self, word: str | None) -> bool:
         """Whether a word that may be an op's name is the start of this case's id."""
         return word is not None and len(word) >= MIN_ID_START and self.id.startswith(word.lower())
 

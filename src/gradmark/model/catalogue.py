@@ -37,7 +37,7 @@ class OpFile:
         return self.path.name if self.is_loose else f"ops/{self.path.name}"
 
     def mentions(self, name: str) -> bool:
-        """Whether this file looks like the home of a name: all one can tell of a broken file."""
+        """Whether this file seems to define a name. A broken file can only be searched as text."""
         sources = self.path.rglob("*.py") if self.path.is_dir() else [self.path]
         quoted = (f'"{name}"'.encode(), f"'{name}'".encode())
         return self.path.stem == name or any(
@@ -54,7 +54,7 @@ class ImplementationEntry:
     missing_packages: tuple[str, ...]
     third_party: bool
 
-    def obstacle(self, dtype: str, device: str) -> str | None:
+    def skip_reason(self, dtype: str, device: str) -> str | None:
         """Why it cannot run with this dtype and device, if it says so itself."""
         if self.missing_packages:
             return f"needs {', '.join(self.missing_packages)}, which is not installed"
@@ -94,7 +94,7 @@ class Catalogue:
         op = self.ops.get(case.op)
         return op.implementations.get(case.implementation) if op else None
 
-    def broken_home(self, op: str) -> BrokenFile | None:
+    def broken_definition(self, op: str) -> BrokenFile | None:
         """The file that would have defined `op`, had it loaded."""
         entry = self.ops.get(op)
         if entry is not None and entry.file.is_own:

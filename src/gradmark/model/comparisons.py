@@ -17,7 +17,7 @@ EnvironmentChanges = Mapping[str, tuple[str | None, str | None]]
 
 
 class Verdict(StrEnum):
-    """In the order of their claim on attention."""
+    """From the most urgent to the least."""
 
     REGRESSED = "regressed"
     IMPROVED = "improved"
@@ -76,7 +76,7 @@ class Comparison:
 
 
 @dataclass(frozen=True)
-class Contrast:
+class ComparisonSet:
     """All the comparisons of two revisions, or of two runs."""
 
     old: str
@@ -103,7 +103,7 @@ def by_case(comparisons: Iterable[Comparison]) -> dict[Case, list[Comparison]]:
     return groups
 
 
-def is_vacuous(comparisons: Iterable[Comparison]) -> bool:
+def nothing_was_compared(comparisons: Iterable[Comparison]) -> bool:
     """Whether no case was measured on both sides, so that no regression could have shown."""
     return {row.verdict for row in comparisons} == {Verdict.INCOMPARABLE}
 

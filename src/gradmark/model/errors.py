@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 MESSAGE_LIMIT = 4000
-Warn = Callable[[str], None]  # told of what is amiss, where the work can go on without it
+Warn = Callable[[str], None]  # reports a problem that does not stop the work
 
 
 class GradmarkError(Exception):
@@ -34,7 +34,7 @@ def unknown(kind: str, name: str, known: Iterable[str], advice: str = "") -> str
 
 
 def is_about_a_wrong_gradient(error: BaseException) -> bool:
-    """Whether autograd has refused what a backward returned: a wrong result, and no failure."""
+    """Whether autograd has refused what a backward returned: a wrong result, not a failure."""
     complaints = ("returned an invalid gradient", "returned an incorrect number of gradients")
     return isinstance(error, RuntimeError) and any(each in str(error) for each in complaints)
 

@@ -22,7 +22,7 @@ _WORST_FIRST = (
 @dataclass(frozen=True)
 class Finding:
     probe: str
-    status: Status  # what this alone would make the implementation
+    status: Status  # the implementation's status if this were the only finding
     message: str
 
     @property
@@ -51,11 +51,11 @@ class Review:
     device: str = "cpu"
 
     @property
-    def subject(self) -> tuple[str, str, str]:
+    def key(self) -> tuple[str, str, str]:
         return self.op, self.implementation, self.device
 
     @property
-    def gist(self) -> str | None:
+    def summary(self) -> str | None:
         """The first line of the finding that decided its status."""
         deciding = (each for each in self.findings if each.status is self.status)
         return next((each.message.partition("\n")[0] for each in deciding), None)
@@ -82,8 +82,8 @@ class Review:
         )
 
 
-def subject_of(case: Case) -> tuple[str, str, str]:
-    """That of the review which speaks for this case."""
+def review_key(case: Case) -> tuple[str, str, str]:
+    """The key of the review that covers this case."""
     return case.op, case.implementation, device_kind(case.device)
 
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from gradmark.compare.comparator import Judge
+from gradmark.compare.comparator import Comparator
 from gradmark.model.alerts import Alert, Baseline
 from gradmark.model.case import Case
 from gradmark.model.comparisons import (
@@ -19,18 +19,18 @@ from gradmark.model.comparisons import (
 )
 from gradmark.model.records import RunHeader, Status
 from gradmark.nightly.evidence import Evidence
-from gradmark.nightly.trend import YOUNG, Rise, rises
+from gradmark.nightly.trend import MIN_NIGHTS_FOR_STEPS, Regression, find_regressions
 from gradmark.store.alert_log import AlertLog
 from gradmark.store.series import Series
 
-WORTH_AN_UPDATE = 1.25  # an open alert's size is rewritten when it has moved by this factor
+MIN_CHANGE_TO_UPDATE = 1.25  # an open alert's size is rewritten when it has moved by this factor
 
 
 @dataclass
-class Alerting:
+class AlertUpdater:
     log: AlertLog
     tonight: RunHeader
-    judge: Judge  # for unpaired evidence
+    comparator: Comparator  # for unpaired evidence
     history_rows: list[Comparison] = field(default_factory=list)
     unexplained: list[Case] = field(default_factory=list)
 
@@ -68,7 +68,7 @@ class Alerting:
             self.log.close(case_id, "fixed" if status.is_correct else f"now {status}")
         if status.is_correct:
             if not is_accepted and case_id in self.log.accepted:
-                self.log.forget_acceptance(case_id)
+                self.log.clear_acceptance(case_id)
             self._move_baseline(case_id, known)
 
     def _raise(self, alert: Alert, standing: Alert | None) -> None:
@@ -77,12 +77,12 @@ class Alerting:
         ):
             self.log.raise_alert(alert)
         elif (new := alert.worst.interval) and (old := standing.worst.interval):
-            has_moved = abs(math.log(new.ratio / old.ratio)) > math.log(WORTH_AN_UPDATE)
+            has_moved = abs(math.log(new.ratio / old.ratio)) > math.log(MIN_CHANGE_TO_UPDATE)
             if has_moved or not {*standing.metrics} & {*alert.metrics}:
                 self.log.raise_alert(replace(standing, worst=alert.worst, metrics=alert.metrics))
 
     def _alert(self, rows: Sequence[Comparison], known: Evidence, good: str | None) -> Alert:
-        # The total leads where it moved, as it is what a training loop feels.
+        # The total time comes first if it moved, since it matters most to a training loop.
         worst = min(rows, key=lambda row: (row.metric != "total_s", row.urgency))
         last_two = known.series.runs[-2:]
         return Alert(
@@ -103,7 +103,11 @@ class Alerting:
         measurement = known.measurement
         status, reason, metrics = measurement.status, measurement.reason, (STATUS,)
         if status.is_correct and known.failed_check:
-            status, reason, metrics = known.failed_check.status, known.failed_check.gist, ("check",)
+            status, reason, metrics = (
+                known.failed_check.status,
+                known.failed_check.summary,
+                ("check",),
+            )
         elif status.is_correct and known.failure_while_paired:
             status, reason = known.failure_while_paired.status, known.failure_while_paired.reason
         was_measured = known.could_run or (known.series.values["total_s"] > 0).any()
@@ -134,14 +138,14 @@ class Alerting:
             )
             return not is_covered or bool(_changes_around(series, night))
 
-        found: list[Rise] = rises(series, self.judge, lambda night: True)
+        found: list[Regression] = find_regressions(series, self.comparator, lambda night: True)
         if found and known.paired is not None:
-            found = rises(series, self.judge, escapes_pairing)
-            if not found and len(series.runs) >= YOUNG:
+            found = find_regressions(series, self.comparator, escapes_pairing)
+            if not found and len(series.runs) >= MIN_NIGHTS_FOR_STEPS:
                 self.unexplained.append(series.case)
         if not found:
             return None
-        rows, night = [rise.comparison for rise in found], found[0].night
+        rows, night = [regression.comparison for regression in found], found[0].night
         self.history_rows += [replace(row, reason="from history, not paired") for row in rows]
         changes = _changes_around(series, night)
         commits = (
@@ -160,14 +164,14 @@ class Alerting:
             and not is_back
             and (alert.bad, alert.dirty) == (self.tonight.commit, self.tonight.dirty)
         ):
-            return False  # the same code is fine on another machine, which mends nothing
+            return False  # the same code passing on another machine is no fix
         if not alert.status.is_correct or alert.worst.interval is None:
             return True
         if alert.is_paired and known.paired is not None:
             peak = alert.worst.interval.ratio
             return all(
                 row.interval.ratio
-                <= min(peak**0.5, 1 + self.judge.thresholds(row.case, row.metric))
+                <= min(peak**0.5, 1 + self.comparator.thresholds(row.case, row.metric))
                 and row.interval.high < peak
                 for row in known.paired
                 if row.metric in alert.metrics
@@ -190,7 +194,7 @@ class Alerting:
         has_gained = any(
             row.verdict is Verdict.IMPROVED and row.metric in ("total_s", *SIZES) for row in rows
         ) and all(
-            row.interval.ratio <= 1 + self.judge.thresholds(row.case, row.metric)
+            row.interval.ratio <= 1 + self.comparator.thresholds(row.case, row.metric)
             for row in rows
             if row.metric in TIMES and row.interval
         )

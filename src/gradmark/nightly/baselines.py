@@ -4,19 +4,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from gradmark.compare.checkouts import Sides, label_of
-from gradmark.compare.comparator import Judge, Thresholds
-from gradmark.compare.pairing import Pairing, judge_for, pair
+from gradmark.compare.checkouts import Checkouts, revision_label
+from gradmark.compare.comparator import Comparator, Thresholds
+from gradmark.compare.pairing import Pairing, comparator_for, pair
 from gradmark.model.case import Case
 from gradmark.model.comparisons import Comparison
 from gradmark.model.errors import GradmarkError
 from gradmark.model.records import Measurement, Run, Status
 from gradmark.project.git import GitError
-from gradmark.runner.dispatch import share_out
+from gradmark.runner.dispatch import dispatch
 from gradmark.runner.plan import Plan
 from gradmark.runner.progress import ProgressBar, ShareDone
 from gradmark.store.alert_log import AlertLog
-from gradmark.workers.cluster import ClusterError, Undone
+from gradmark.workers.cluster import ClusterError, JobFailure
 
 
 @dataclass
@@ -46,7 +46,7 @@ class Pairings:
 
 
 def pair_with_baselines(
-    sides: Sides, head: Plan, run: Run, log: AlertLog, bar: ProgressBar
+    checkouts: Checkouts, head: Plan, run: Run, log: AlertLog, bar: ProgressBar
 ) -> Pairings:
     pairings = Pairings()
     by_commit: dict[str, list[Case]] = {}
@@ -55,34 +55,36 @@ def pair_with_baselines(
         if baseline and baseline.commit and not each.third_party:
             by_commit.setdefault(baseline.commit, []).append(each.case)
     timed = {each.case for each in run.measurements if each.status.is_correct}
-    plain = judge_for(head, len(timed))
+    plain = comparator_for(head, len(timed))
     slack = {case: dict(log.baselines[case.id].slack) for x in by_commit.values() for case in x}
-    judge = replace(plain, thresholds=partial(_with_slack, plain.thresholds, slack))
+    comparator = replace(plain, thresholds=partial(_with_slack, plain.thresholds, slack))
     for commit, cases in by_commit.items():
         if commit == run.header.commit and not run.header.dirty:
             pairings.rows |= {case: [] for case in cases}
             continue
         try:
-            with sides.open(sides.repository.resolve(commit), head.interpreters) as opened:
+            with checkouts.open(checkouts.repository.resolve(commit), head.fork_servers) as opened:
                 base = opened.with_cases(cases)
-                pairings.could_run |= {case for case in cases if not base.foregone(case)}
+                pairings.could_run |= {case for case in cases if not base.skip_result(case)}
                 groups = [[case] for case in cases if case in timed]
                 with bar(len(groups)) as progress:
-                    task = partial(_pair_one, judge)
-                    for (case,), pairing in share_out(task, [base, head], groups, progress):
-                        if isinstance(pairing, Undone):
+                    task = partial(_pair_one, comparator)
+                    for (case,), pairing in dispatch(task, [base, head], groups, progress):
+                        if isinstance(pairing, JobFailure):
                             pairings.unpaired.add(case)
-                            pairings.cannot_measure(str(case), label_of(commit), pairing.reason)
+                            pairings.cannot_measure(
+                                str(case), revision_label(commit), pairing.reason
+                            )
                         else:
-                            pairings.add(pairing, label_of(commit))
+                            pairings.add(pairing, revision_label(commit))
         except ClusterError:
             raise
         except GradmarkError as error:
             if not isinstance(error, GitError):
                 pairings.unpaired.update(cases)
-            elif not sides.repository.is_shallow:
+            elif not checkouts.repository.is_shallow:
                 pairings.lost.update(cases)
-            pairings.cannot_measure(f"{len(cases)} case(s)", label_of(commit), str(error))
+            pairings.cannot_measure(f"{len(cases)} case(s)", revision_label(commit), str(error))
     return pairings
 
 
@@ -93,8 +95,8 @@ def _with_slack(
 
 
 def _pair_one(
-    judge: Judge, plans: Sequence[Plan], cases: Sequence[Case], report: ShareDone
+    comparator: Comparator, plans: Sequence[Plan], cases: Sequence[Case], report: ShareDone
 ) -> Pairing:
     (base, head), (case,) = plans, cases
     report(0)
-    return pair(base, head, case, judge)
+    return pair(base, head, case, comparator)

@@ -9,7 +9,7 @@ from gradmark.model.alerts import NightNotes
 from gradmark.model.case import Case
 from gradmark.model.comparisons import TIMES, Comparison, Verdict, environment_changes
 from gradmark.model.errors import GradmarkError, Warn
-from gradmark.model.findings import Review, subject_of
+from gradmark.model.findings import Review, review_key
 from gradmark.model.records import Measurement, Run, RunHeader
 from gradmark.nightly.baselines import Pairings
 from gradmark.stats.verdict import GUARD
@@ -17,7 +17,7 @@ from gradmark.store.night_notes import is_nightly, read_notes
 from gradmark.store.runs import StoredRun
 from gradmark.store.series import Series
 
-NIGHTS_TO_LOSE_A_BASELINE = 3  # that keeps failing to build or run
+NIGHTS_TO_LOSE_A_BASELINE = 3  # nights in a row on which it fails to build or run
 _HOST = {"cpu", "cpus", "memory"}
 
 
@@ -32,7 +32,7 @@ class Evidence:
     failure_while_paired: Measurement | None = None
     could_run: bool = False  # at its baseline, or last night
     baseline_is_lost: bool = False
-    last_good: RunHeader | None = None  # the night before, if nothing was amiss or creeping then
+    last_good: RunHeader | None = None  # the night before, if the case was fine and not creeping
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class LastNight:
         )
 
     def creeping(self, thresholds: Thresholds) -> set[Case]:
-        """Those that had regressed, or were some way towards it."""
+        """The cases that had regressed, or had slowed by part of their threshold."""
 
         def is_creeping(row: Comparison) -> bool:
             ratio = row.interval.ratio if row.interval and row.metric in TIMES else 1
@@ -86,7 +86,7 @@ def gather_evidence(
     thresholds: Thresholds,
 ) -> dict[Case, Evidence]:
     series = {(each.case, each.machine): each for each in history}
-    failed = {each.subject: each for each in reviews if each.status.is_failure}
+    failed = {each.key: each for each in reviews if each.status.is_failure}
     ran_here = last.correct if last.ran_on_host_of(tonight.header) else set()
     were_fine = last.correct - last.creeping(thresholds)
     nights_unpaired = last.nights_unpaired(pairings)
@@ -99,7 +99,7 @@ def gather_evidence(
             series[case, tonight.machine_of(measurement)],
             paired=pairings.rows.get(case),
             # An implementation's first case carries the alert for a crash under the probes.
-            failed_check=failed.pop(subject_of(case), None) if measurement.processes else None,
+            failed_check=failed.pop(review_key(case), None) if measurement.processes else None,
             failure_while_paired=pairings.failures.get(case),
             could_run=case in pairings.could_run or case in ran_here,
             baseline_is_lost=case in pairings.lost or keeps_failing,

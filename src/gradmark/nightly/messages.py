@@ -24,7 +24,7 @@ def about_alerts(alerts: Sequence[Alert], closed: Collection[str], limit: int) -
     lines = []
     for group in grouped(alerts):
         for alert in group[:CASES_PER_GROUP]:
-            since = " (since closed)" * (alert.key in closed)
+            since = " (since closed)" if alert.key in closed else ""
             lines.append(f"[{alert.id}] {alert.case}{since}: {size_of(alert)}"[:MAX_LINE])
         if len(group) > CASES_PER_GROUP:
             lines.append(f"and {len(group) - CASES_PER_GROUP} more like it")

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
-from gradmark.compare.checkouts import Sides
-from gradmark.compare.comparator import Judge
+from gradmark.compare.checkouts import Checkouts
+from gradmark.compare.comparator import Comparator
 from gradmark.config.filters import Selection
 from gradmark.config.settings import Settings
 from gradmark.config.suites import UNKNOWN_IMPLEMENTATIONS, Suite
@@ -14,7 +14,7 @@ from gradmark.model.alerts import Alert, NightNotes
 from gradmark.model.case import Case
 from gradmark.model.errors import Warn
 from gradmark.model.records import Run, RunHeader, Status
-from gradmark.nightly.alerting import Alerting
+from gradmark.nightly.alerting import AlertUpdater
 from gradmark.nightly.baselines import Pairings, pair_with_baselines
 from gradmark.nightly.evidence import LastNight, gather_evidence
 from gradmark.project.git import commit_and_dirty
@@ -32,7 +32,7 @@ from gradmark.store.run_writer import RunWriter
 from gradmark.store.runs import StoredRun, stored_runs
 from gradmark.store.series import read_series
 from gradmark.workers.cluster import Cluster
-from gradmark.workers.parent.fork_server_pool import Interpreters
+from gradmark.workers.parent.fork_server_pool import ForkServerPool
 
 
 @dataclass(frozen=True)
@@ -52,35 +52,39 @@ def nightly(
     cluster: Cluster | None = None,
 ) -> Night:
     commit, dirty = commit_and_dirty(project.root, settings.store)
-    sides = Sides(project, settings, Repository.of(project), cluster) if commit else None
+    checkouts = Checkouts(project, settings, Repository.of(project), cluster) if commit else None
     names = tuple(suite.name for suite in suites)
     earlier = stored_runs(settings.store, warn)
     last = LastNight.among(earlier, names, warn)
-    with Interpreters(settings.interpreters) as interpreters, ExitStack() as stack:
-        if sides:
-            head = stack.enter_context(sides.open(None, interpreters))
+    with ForkServerPool(settings.interpreters) as fork_servers, ExitStack() as stack:
+        if checkouts:
+            head = stack.enter_context(checkouts.open(None, fork_servers))
         else:
-            head = prepare(project, settings, interpreters).on_cluster(cluster)
+            head = prepare(project, settings, fork_servers).on_cluster(cluster)
         head = head.with_suites(suites, Selection())
         head = replace(head, cases=_with_vanished(head, last, log))
         reviews = review_plan(head, bar)
         header = new_header(names, head.environment, commit, dirty)
         with RunWriter.create(settings.store, header) as writer, bar(len(head.cases)) as progress:
             tonight = run(replace(head, reviews=reviews), writer, progress)
-        pairings = pair_with_baselines(sides, head, tonight, log, bar) if sides else Pairings()
+        pairings = (
+            pair_with_baselines(checkouts, head, tonight, log, bar) if checkouts else Pairings()
+        )
 
-    # What people measure in a tree that they are still editing says nothing of the project.
+    # Manual runs of a tree with uncommitted changes are left out of the history.
     runs = [each for each in earlier if is_nightly(each.folder) or not each.header.dirty]
     history = read_series([*runs, StoredRun(writer.folder, header)], warn)
     evidence = gather_evidence(tonight, history, pairings, reviews, last, settings.threshold_for)
     open_before = list(log.open.values())
-    judge = Judge(settings.threshold_for, level_for_one_look(len(evidence)), settings.drift)
-    alerting = Alerting(log, header, judge)
-    alerting.update(evidence)
+    comparator = Comparator(
+        settings.threshold_for, level_for_one_look(len(evidence)), settings.drift
+    )
+    updater = AlertUpdater(log, header, comparator)
+    updater.update(evidence)
     notes = NightNotes(
-        (*itertools.chain(*pairings.rows.values()), *alerting.history_rows),
+        (*itertools.chain(*pairings.rows.values()), *updater.history_rows),
         reviews,
-        (*pairings.notices, *_notices(alerting, header)),
+        (*pairings.notices, *_notices(updater, header)),
         tuple(alert for alert in log.open.values() if alert.case in evidence),
         last.nights_unpaired(pairings),
     )
@@ -88,10 +92,10 @@ def nightly(
     return Night(tonight, notes, tuple(each for each in open_before if each.id not in log.open))
 
 
-def _notices(alerting: Alerting, tonight: RunHeader) -> Iterator[str]:
-    if alerting.unexplained:
+def _notices(updater: AlertUpdater, tonight: RunHeader) -> Iterator[str]:
+    if updater.unexplained:
         yield (
-            f"{len(alerting.unexplained)} case(s) have slowed over time, and so have their "
+            f"{len(updater.unexplained)} case(s) have slowed over time, and so have their "
             "baselines: the machine may have changed. See `gradmark history` and `gradmark doctor`."
         )
     if tonight.dirty:

@@ -38,7 +38,7 @@ class _Destination:
 
 def notify(urls: Sequence[str], log: AlertLog, warn: Warn) -> None:
     for destination in _destinations(urls, warn):
-        if news := log.news_for(destination.digest):
+        if news := log.unsent_alerts(destination.digest):
             closed = {each.key for each in news} - {each.key for each in log.open.values()}
             succeeded = destination.send(partial(about_alerts, news, closed))
             log.record_delivery(destination.digest, news, succeeded)

@@ -1,4 +1,4 @@
-"""Judges a case by its own history, for what pairing cannot see."""
+"""Finds regressions in a case's own history, such as those that an upgrade causes."""
 
 import itertools
 import math
@@ -7,41 +7,49 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gradmark.compare.comparator import Judge
+from gradmark.compare.comparator import Comparator
 from gradmark.model.comparisons import ERRORS, SIZES, Comparison, Verdict
 from gradmark.stats.intervals import DRIFT_FREEDOM, MIN_SPREAD, Estimate, robust_spread
 from gradmark.stats.steps import MEMORY, detect_steps
 from gradmark.store.series import Series
 
-YOUNG = 10  # with fewer nights than this, steps cannot be relied on, and one night must speak
+MIN_NIGHTS_FOR_STEPS = 10  # a shorter history is judged by its last night alone
 _STEP_LEVEL = 0.05  # step detection has already dealt with false alarms
 
 
 @dataclass(frozen=True)
-class Rise:
+class Regression:
     comparison: Comparison
-    night: int  # the first at the new level
+    night: int  # the index of the first night at the new level
 
 
-def rises(series: Series, judge: Judge, counts: Callable[[int], bool]) -> list[Rise]:
-    """What stands above its best level, through changes on nights for which `counts` is true."""
-    found = [_in_time(series, judge, counts)]
-    found += [_in_exact_metric(series, metric, judge, counts) for metric in (*SIZES, *ERRORS)]
-    return [rise for rise in found if rise and rise.comparison.verdict is Verdict.REGRESSED]
+def find_regressions(
+    series: Series, comparator: Comparator, counts: Callable[[int], bool]
+) -> list[Regression]:
+    """Each metric that is worse than at its best, by changes on the nights that `counts`."""
+    found = [_in_time(series, comparator, counts)]
+    found += [_in_exact_metric(series, metric, comparator, counts) for metric in (*SIZES, *ERRORS)]
+    return [
+        regression
+        for regression in found
+        if regression and regression.comparison.verdict is Verdict.REGRESSED
+    ]
 
 
-def _in_time(series: Series, judge: Judge, counts: Callable[[int], bool]) -> Rise | None:
+def _in_time(
+    series: Series, comparator: Comparator, counts: Callable[[int], bool]
+) -> Regression | None:
     nights = np.flatnonzero(series.values["total_s"] > 0)
     times = series.values["total_s"][nights]
     steps = detect_steps(times)
     if not steps:
-        if not 1 < len(times) < YOUNG or not counts(int(nights[-1])):
+        if not 1 < len(times) < MIN_NIGHTS_FOR_STEPS or not counts(int(nights[-1])):
             return None
         old, before = float(np.median(times[:-1])), np.log(times[:-1])
-        spread = max(judge.drift or 0, float(before.std()) * math.sqrt(2))
+        spread = max(comparator.drift or 0, float(before.std()) * math.sqrt(2))
         estimate = Estimate(math.log(times[-1] / old), spread, DRIFT_FREEDOM)
-        row = judge.of_estimate(series.case, "total_s", estimate, old, float(times[-1]))
-        return Rise(row, int(nights[-1]))
+        row = comparator.of_estimate(series.case, "total_s", estimate, old, float(times[-1]))
+        return Regression(row, int(nights[-1]))
     segments = [segment[-MEMORY:] for segment in np.split(np.log(times), steps)]
     levels = [float(np.median(segment)) for segment in segments]
     excess, night = 0.0, 0
@@ -55,19 +63,19 @@ def _in_time(series: Series, judge: Judge, counts: Callable[[int], bool]) -> Ris
     error *= math.sqrt(sum(1 / len(segment) for segment in segments[-2:]))
     estimate = Estimate(excess, error, min(len(deviations), MEMORY) - 2)
     old, new = math.exp(levels[-1] - excess), math.exp(levels[-1])
-    lenient = Judge(judge.thresholds, _STEP_LEVEL)
-    return Rise(lenient.of_estimate(series.case, "total_s", estimate, old, new), night)
+    lenient = Comparator(comparator.thresholds, _STEP_LEVEL)
+    return Regression(lenient.of_estimate(series.case, "total_s", estimate, old, new), night)
 
 
 def _in_exact_metric(
-    series: Series, metric: str, judge: Judge, counts: Callable[[int], bool]
-) -> Rise | None:
+    series: Series, metric: str, comparator: Comparator, counts: Callable[[int], bool]
+) -> Regression | None:
     values = series.values[metric]
     if len(values) < 2 or np.isnan(values[-1]) or not (values[:-1] < values[-1]).any():
         return None
     best = float(np.nanmin(values))
-    row = judge.of_values(series.case, metric, best, float(values[-1]))
+    row = comparator.of_values(series.case, metric, best, float(values[-1]))
     if row.verdict is not Verdict.REGRESSED:
         return None
     last_low = int(np.flatnonzero(values < (best + values[-1]) / 2)[-1])
-    return Rise(row, last_low + 1) if counts(last_low + 1) else None
+    return Regression(row, last_low + 1) if counts(last_low + 1) else None

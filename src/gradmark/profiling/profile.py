@@ -7,8 +7,8 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
-from gradmark.compare.checkouts import Sides, cases_on_either, label_of
-from gradmark.compare.revisions import both_sides
+from gradmark.compare.checkouts import Checkouts, cases_on_either, revision_label
+from gradmark.compare.revisions import both_checkouts
 from gradmark.config.filters import Selection
 from gradmark.config.settings import Settings
 from gradmark.config.suites import read_suites
@@ -21,7 +21,7 @@ from gradmark.project.layout import Project
 from gradmark.project.revisions import Repository
 from gradmark.runner.plan import Plan, prepare
 from gradmark.system.files import writing
-from gradmark.workers.parent.fork_server_pool import Interpreters
+from gradmark.workers.parent.fork_server_pool import ForkServerPool
 from gradmark.workers.parent.worker import MIN_BUILD_TIMEOUT, Worker
 from gradmark.workers.protocol import CaseError
 
@@ -30,7 +30,7 @@ MAX_ITERATIONS = 10  # every iteration's graph is alive at once
 
 
 @dataclass(frozen=True)
-class Subject:
+class ProfileTarget:
     label: str
     plan: Plan
     case: Case
@@ -41,7 +41,7 @@ class Subject:
 
 
 @dataclass(frozen=True)
-class Request:
+class ProfileOptions:
     alert: Alert | None
     suites: Sequence[str]
     selection: Selection
@@ -50,38 +50,41 @@ class Request:
 
 
 def choose(
-    project: Project, settings: Settings, request: Request, stack: ExitStack
-) -> list[Subject]:
+    project: Project, settings: Settings, options: ProfileOptions, stack: ExitStack
+) -> list[ProfileTarget]:
     """One subject, or the two to be compared. They stay usable until `stack` closes."""
     settings = settings.model_copy(update={"interpreters": 1})
-    alert, base, head = request.alert, request.base, request.head
+    alert, base, head = options.alert, options.base, options.head
     if alert and alert.good and not base and (alert.good != alert.bad or alert.dirty):
         base, head = alert.good, None if alert.dirty else alert.bad
     plans: Sequence[Plan]
     if base:
-        sides = Sides(project, settings, Repository.of(project))
-        old, new = sides.repository.resolve(base), sides.repository.resolve(head) if head else None
-        plans = stack.enter_context(both_sides(sides, old, new))
-        labels = [f" at {label_of(commit)}" for commit in (old, new)]
+        checkouts = Checkouts(project, settings, Repository.of(project))
+        old, new = (
+            checkouts.repository.resolve(base),
+            checkouts.repository.resolve(head) if head else None,
+        )
+        plans = stack.enter_context(both_checkouts(checkouts, old, new))
+        labels = [f" at {revision_label(commit)}" for commit in (old, new)]
     else:
-        plans, labels = [prepare(project, settings, stack.enter_context(Interpreters(1)))], [""]
-    cases = [alert.case] if alert else _narrow_to(_cases(project, plans, request), 1 if base else 2)
+        plans, labels = [prepare(project, settings, stack.enter_context(ForkServerPool(1)))], [""]
+    cases = [alert.case] if alert else _narrow_to(_cases(project, plans, options), 1 if base else 2)
     return [
-        Subject(f"{case}{label}", plan.with_cases(cases), case)
+        ProfileTarget(f"{case}{label}", plan.with_cases(cases), case)
         for plan, label in zip(plans, labels, strict=True)
         for case in cases
     ]
 
 
-def _cases(project: Project, plans: Sequence[Plan], request: Request) -> list[Case]:
+def _cases(project: Project, plans: Sequence[Plan], options: ProfileOptions) -> list[Case]:
     """A built-in op that the usual suites lack is looked for in the built-in nightly."""
     try:
-        return cases_on_either(plans, read_suites(project, request.suites), request.selection)
+        return cases_on_either(plans, read_suites(project, options.suites), options.selection)
     except GradmarkError as error:
-        if request.suites or "nightly" in project.own_suites():
+        if options.suites or "nightly" in project.own_suites():
             raise
         try:
-            return cases_on_either(plans, read_suites(project, ["nightly"]), request.selection)
+            return cases_on_either(plans, read_suites(project, ["nightly"]), options.selection)
         except GradmarkError:
             raise error from None
 
@@ -90,7 +93,7 @@ def _narrow_to(cases: Sequence[Case], most: int) -> list[Case]:
     """At most `most` implementations at one point, or else an error that says how to choose."""
     if len({case.point for case in cases}) == 1 and len(cases) <= most:
         return list(cases)
-    shown = "\n".join(f"  {case}" for case in cases[:8]) + "\n  ..." * (len(cases) > 8)
+    shown = "\n".join(f"  {case}" for case in cases[:8]) + ("\n  ..." if cases[8:] else "")
     wanted = "one case, or two implementations at one point" if most > 1 else "one case"
     raise GradmarkError(
         f"{len(cases)} cases match; pick {wanted}:\n{shown}\n"
@@ -98,17 +101,17 @@ def _narrow_to(cases: Sequence[Case], most: int) -> list[Case]:
     )
 
 
-def profile(subject: Subject, parent: Path) -> Profile:
+def profile(target: ProfileTarget, parent: Path) -> Profile:
     """Raises `CaseError` if the implementation fails."""
-    plan, case, folder = subject.plan, subject.case, subject.folder(parent).resolve()
-    if foregone := plan.foregone(case):
-        raise CaseError(foregone.status, foregone.reason or "")
+    plan, case, folder = target.plan, target.case, target.folder(parent).resolve()
+    if skip_result := plan.skip_result(case):
+        raise CaseError(skip_result.status, skip_result.reason or "")
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
     timeout = max(plan.settings.timeout, MIN_BUILD_TIMEOUT)
-    with Worker(plan.interpreters) as worker:
+    with Worker(plan.fork_servers) as worker:
         job = "gradmark.workers.child.jobs:CaseJob"
-        worker.call(job, plan.assignment(case), timeout=timeout, doing="loading")
+        worker.call(job, plan.case_spec(case), timeout=timeout, doing="loading")
         worker.call("first_call", 0, timeout=timeout, doing="in its first call")
         worker.call("warm_up", timeout=timeout, doing="warming up")
         turn = worker.call("take_turn", timeout=timeout, doing="warming up")
@@ -116,4 +119,4 @@ def profile(subject: Subject, parent: Path) -> Profile:
         iterations = max(1, min(fitting, MAX_ITERATIONS))
         worker.call("record_traces", folder, iterations, timeout=timeout, doing="being traced")
     phases = (operator_costs(folder, phase, iterations) for phase in ("forward", "backward"))
-    return Profile(subject.label, tuple(cost for costs in phases for cost in costs))
+    return Profile(target.label, tuple(cost for costs in phases for cost in costs))

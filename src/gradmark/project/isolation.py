@@ -53,14 +53,18 @@ class Redirector:
             else spec
         )
 
-    def strays(self, with_installs: bool) -> list[str]:
-        """Code that was loaded from the working tree all the same, or from an install of it."""
+    def imports_from_elsewhere(self, with_installs: bool) -> list[str]:
+        """Files that were still loaded from the working tree, or from an install of it."""
         modules = [getattr(module, "__dict__", {}) for module in list(sys.modules.values())]
         files = {str(module.get("__file__")) for module in modules} | self._executed
-        found = [str(Path(file).relative_to(self._tree)) for file in files if self._is_ours(file)]
+        found = [
+            str(Path(file).relative_to(self._tree))
+            for file in files
+            if self._is_in_working_tree(file)
+        ]
         return sorted([*found, *(files & self._installed_files() if with_installs else ())])
 
-    def _is_ours(self, file: str) -> bool:
+    def _is_in_working_tree(self, file: str) -> bool:
         if not file.startswith(f"{self._tree}/") or "/site-packages" in file:
             return False
         others = (_ENGINE, self._copy, Path(sys.prefix), Path(sys.base_prefix))
@@ -69,7 +73,7 @@ class Redirector:
 
     def _counterpart(self, file: str) -> Path | None:
         real = os.path.realpath(file)
-        is_ours = self._is_ours(f"{real}/")
+        is_ours = self._is_in_working_tree(f"{real}/")
         return self._copy / Path(real).relative_to(self._tree) if is_ours else None
 
     def _installed_files(self) -> set[str]:
@@ -84,10 +88,12 @@ class Redirector:
         return files
 
 
-def strays(with_installs: bool = True) -> str | None:
-    """What is amiss, if any of the project's code has come from outside this revision."""
+def imports_from_elsewhere(with_installs: bool = True) -> str | None:
+    """An error message if any of the project's code has come from outside this revision."""
     redirectors = [each for each in sys.meta_path if isinstance(each, Redirector)]
-    if files := [file for each in redirectors for file in each.strays(with_installs)]:
+    if files := [
+        file for each in redirectors for file in each.imports_from_elsewhere(with_installs)
+    ]:
         return (
             f"{', '.join(files[:5])} came from the working tree or an install of it, not from the "
             "revision, so both sides would run the same code; commit it, import it relative to "

@@ -64,26 +64,26 @@ class Scanner:
 
     def __init__(self, project: Project) -> None:
         enter_project(project, watches=True)
-        self._homes: dict[tuple[Op, str | None], OpFile] = {}
+        self._defined_in: dict[tuple[Op, str | None], OpFile] = {}
 
     def scan(self, file: OpFile) -> None:
         import_file(file)
         for op in created_ops:
             for implementation in (None, *op.implementations):
-                self._homes.setdefault((op, implementation), file)
+                self._defined_in.setdefault((op, implementation), file)
             first = next(other for other in created_ops if self._clashes(other, op))
             if first is not op:
-                raise ValueError(f"op {op.name!r} is already in {self._homes[first, None]}")
+                raise ValueError(f"op {op.name!r} is already in {self._defined_in[first, None]}")
 
-    strays = staticmethod(isolation.strays)
+    imports_from_elsewhere = staticmethod(isolation.imports_from_elsewhere)
 
     def entries(self) -> dict[str, OpEntry]:
         return {op.name: self._entry(op) for op in created_ops}
 
     def _clashes(self, first: Op, second: Op) -> bool:
         """Of built-in, installed, the project's and a loose file's, each replaces those before."""
-        homes = self._homes[first, None], self._homes[second, None]
-        kinds = {(home.is_built_in, home.is_own, home.is_loose) for home in homes}
+        files = self._defined_in[first, None], self._defined_in[second, None]
+        kinds = {(file.is_built_in, file.is_own, file.is_loose) for file in files}
         return first.name == second.name and len(kinds) == 1
 
     def _entry(self, op: Op) -> OpEntry:
@@ -91,7 +91,7 @@ class Scanner:
         implementations = {
             name: ImplementationEntry(
                 name,
-                self._homes[op, name],
+                self._defined_in[op, name],
                 implementation.devices,
                 implementation.dtypes,
                 implementation.missing_packages(),
@@ -101,7 +101,7 @@ class Scanner:
         }
         return OpEntry(
             op.name,
-            self._homes[op, None],
+            self._defined_in[op, None],
             op.gradient,
             op.shapes,
             # Through JSON, because the main process cannot unpickle torch's or the project's types.

@@ -15,22 +15,22 @@ from gradmark.model.errors import GradmarkError
 from gradmark.project.git import GitError, working_files
 from gradmark.project.layout import Project
 
-MAX_PARCEL_BYTES = 64 * 2**20
-NEAR_FILES = 1000  # looked at in a folder, before it is taken for data
+MAX_ARCHIVE_BYTES = 64 * 2**20
+NEAR_FILES = 1000  # a folder with no code among this many files is taken for data
 _CODE = {".py", ".pyx", ".c", ".cc", ".cpp", ".cu", ".h", ".hpp", ".cuh", ".so", ".toml"}
 
 
 @dataclass(frozen=True)
-class Parcel:
-    """A project on its way to another machine."""
+class ProjectArchive:
+    """A project, zipped to be sent to a cluster's workers."""
 
-    archive: bytes
+    zipped: bytes
     origin: Path  # the working tree's project folder, which the copy must stand in for
 
     def unpack(self, folder: Path) -> Project:
         copy = folder.resolve() / "tree"
         copy.mkdir(parents=True)
-        with zipfile.ZipFile(io.BytesIO(self.archive)) as archive:
+        with zipfile.ZipFile(io.BytesIO(self.zipped)) as archive:
             for entry in archive.infolist():
                 Path(archive.extract(entry, copy)).chmod(entry.external_attr >> 16 & 0o777)
         return Project(copy, copy_of=(self.origin, copy))
@@ -48,8 +48,8 @@ def code_digest(project: Project, store: Path) -> str:
     return digest.hexdigest()[:16]
 
 
-def pack(project: Project, store: Path) -> Parcel:
-    """Hidden files, private keys, the store and what git ignores stay at home."""
+def pack(project: Project, store: Path) -> ProjectArchive:
+    """Hidden files, private keys, the store and what git ignores are left out."""
     root, origin = project.root, project.root
     if project.copy_of:
         tree, copy = project.copy_of
@@ -57,7 +57,7 @@ def pack(project: Project, store: Path) -> Parcel:
     else:
         paths = list(_known_to_git(root, store)) or list(_likely_code(root, store))
     sizes = {path: path.stat().st_size for path in paths if path.is_file() and not _is_key(path)}
-    if sum(sizes.values()) > MAX_PARCEL_BYTES:
+    if sum(sizes.values()) > MAX_ARCHIVE_BYTES:
         largest = max(sizes, key=sizes.__getitem__).relative_to(root)
         raise GradmarkError(
             f"the project is too large to ship to a cluster (the limit is 64 MiB); its largest "
@@ -70,7 +70,7 @@ def pack(project: Project, store: Path) -> Parcel:
                 archive.write(path, path.relative_to(root))
             except (OSError, UnicodeError) as error:
                 raise GradmarkError(f"cannot ship {path.relative_to(root)}: {error}") from None
-    return Parcel(buffer.getvalue(), origin)
+    return ProjectArchive(buffer.getvalue(), origin)
 
 
 def _is_key(path: Path) -> bool:
@@ -96,7 +96,8 @@ def _likely_code(root: Path, store: Path) -> Iterator[Path]:
     """The top folder's code, and its folders with code near their top. Others may be huge."""
     for entry in sorted(root.glob("[!.]*")):
         if not entry.is_dir():
-            yield from [entry] * (entry.suffix.casefold() in _CODE)
+            if entry.suffix.casefold() in _CODE:
+                yield entry
         elif not _is_foreign(entry, store):
             near = islice(
                 chain(entry.glob("*"), entry.glob("*/*"), entry.glob("*/*/*")), NEAR_FILES

@@ -18,8 +18,8 @@ from gradmark.project.registry import enter_project, find_op
 from gradmark.runner.plan import prepare
 from gradmark.store.headers import in_process_header
 from gradmark.store.run_writer import write_run
-from gradmark.workers.in_process import InProcessContender, borrowed_process, numba_threads
-from gradmark.workers.parent.fork_server_pool import Interpreters
+from gradmark.workers.in_process import InProcessCaseRunner, numba_threads, process_state_restored
+from gradmark.workers.parent.fork_server_pool import ForkServerPool
 from gradmark.workers.protocol import CaseError
 
 
@@ -33,12 +33,12 @@ class ProjectSession:
         given = config.invocation_params.dir / Path(results).expanduser() if results else None
         self._store = given or root / settings.store
         self._saves = bool(results or config.getoption("gradmark_save"))
-        self._interpreters = Interpreters(1)
-        config.add_cleanup(self._interpreters.__exit__)
-        self._plan = prepare(project, settings, self._interpreters)
+        self._fork_servers = ForkServerPool(1)
+        config.add_cleanup(self._fork_servers.__exit__)
+        self._plan = prepare(project, settings, self._fork_servers)
         self._measurements: dict[Case, Measurement] = {}
         self._ops: dict[str, Op] = {}
-        self._farewell: str | None = None
+        self._summary_line: str | None = None
         enter_project(project)
 
     def cases_of(self, path: Path) -> list[Case]:
@@ -51,8 +51,8 @@ class ProjectSession:
         return cases
 
     def test(self, case: Case, benchmark: Any) -> None:
-        with borrowed_process():
-            found = self._plan.foregone(case) or self._measure(case, benchmark)
+        with process_state_restored():
+            found = self._plan.skip_result(case) or self._measure(case, benchmark)
         self._measurements[case] = found
         if found.status is Status.SKIPPED:
             pytest.skip(found.reason or "")
@@ -69,23 +69,23 @@ class ProjectSession:
         header = in_process_header(plan.suites, plan.environment, plan.project, self._store)
         try:
             write_run(self._store, Run(header, tuple(self._measurements.values())))
-            self._farewell = f"saved an in-process run in {self._store / header.run_id}"
+            self._summary_line = f"saved an in-process run in {self._store / header.run_id}"
         except GradmarkError as error:
-            self._farewell = str(error)
+            self._summary_line = str(error)
             session.exitstatus = session.exitstatus or pytest.ExitCode.USAGE_ERROR
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        if self._farewell:
-            terminalreporter.write_line(f"gradmark: {self._farewell}")
+        if self._summary_line:
+            terminalreporter.write_line(f"gradmark: {self._summary_line}")
 
     def _measure(self, case: Case, benchmark: Any) -> Measurement:
         # The first that was found, since a built-in op of the same name may be imported later.
-        op = self._ops.setdefault(case.op, find_op(case.op, self._plan.assignment(case).files))
-        contender = InProcessContender(op, case, self._plan.settings)
-        contender.inspect()
-        if contender.is_running:
-            contender.join_round(0)
-        found, steps = contender.measurement, contender.steps
+        op = self._ops.setdefault(case.op, find_op(case.op, self._plan.case_spec(case).files))
+        runner = InProcessCaseRunner(op, case, self._plan.settings)
+        runner.inspect()
+        if runner.is_running:
+            runner.join_round(0)
+        found, steps = runner.measurement, runner.steps
         if steps is None:
             return found
         benchmark.group, benchmark.param = str(case.point), case.test_id

@@ -50,8 +50,11 @@ def cause_of(alert: Alert) -> str:
     where = (
         f"{alert.good[:10]}..{alert.bad[:10]}" if alert.good else f"at or before {alert.bad[:10]}"
     )
-    where += " and uncommitted changes" * alert.dirty
-    return f"commits {where}" + f"; the environment changed too: {changes}" * bool(changes)
+    if alert.dirty:
+        where += " and uncommitted changes"
+    if changes:
+        where += f"; the environment changed too: {changes}"
+    return f"commits {where}"
 
 
 def commands_for(alert: Alert) -> dict[str, str]:

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from gradmark.model.case import Case
-from gradmark.model.comparisons import STATUS, Verdict, by_case, is_vacuous
+from gradmark.model.comparisons import STATUS, Verdict, by_case, nothing_was_compared
 from gradmark.model.records import Measurement, Status, Winner
 from gradmark.report import units
 from gradmark.report.alerts import cause_of, commands_for, grouped, size_of
@@ -37,7 +37,7 @@ class Concern:
 
 
 def concerns(report: Report) -> list[Concern]:
-    """One for each case, worst first. A peer's troubles and accepted ones are left out."""
+    """One for each case, worst first. Third-party and accepted failures are left out."""
     found: dict[Case, Concern] = {}
     for alert in (alert for group in grouped(report.alerts) for alert in group):
         label = _label(alert.worst.metric, alert.status)
@@ -67,12 +67,12 @@ def headline(report: Report, found: list[Concern]) -> str:
         return f"{units.count(len(found), 'case')} {verb} attention: {parts}"
     if not any(each.status.is_correct for each in report.measurements):
         return "Nothing was measured"
-    if not report.runs and is_vacuous(report.notes.comparisons):
+    if not report.runs and nothing_was_compared(report.notes.comparisons):
         return "Nothing was compared"
     return ALL_WELL
 
 
-def champions(report: Report) -> list[Winner]:
+def winners_at_largest_size(report: Report) -> list[Winner]:
     """For each op, the winner at its largest point."""
     largest: dict[str, Winner] = {}
     for point, winner in report.winners.items():

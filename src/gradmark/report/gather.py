@@ -8,7 +8,7 @@ from pathlib import Path
 
 from gradmark.config.settings import Settings
 from gradmark.model.alerts import NightNotes
-from gradmark.model.comparisons import Contrast, environment_changes
+from gradmark.model.comparisons import ComparisonSet, environment_changes
 from gradmark.model.errors import Warn
 from gradmark.model.records import RunHeader
 from gradmark.project.layout import Project
@@ -65,22 +65,22 @@ def report_on_store(settings: Settings, root: Path, run_name: str, warn: Warn) -
     )
 
 
-def report_on_contrast(contrast: Contrast) -> Report:
+def report_on_comparisons(compared: ComparisonSet) -> Report:
     method = (
         "measured side by side"
-        if contrast.is_paired
+        if compared.is_paired
         else "separate runs, so only large changes show"
     )
     command = Project(Path.cwd()).scrubbed(shlex.join(["gradmark", *sys.argv[1:]]))
     return Report(
-        f"{contrast.old} → {contrast.new}",
+        f"{compared.old} → {compared.new}",
         method,
         command,
-        contrast.measurements,
-        NightNotes(contrast.comparisons),
-        environment=contrast.environment,
-        environment_changes=contrast.environment_changes,
-        winners=winners(contrast.measurements),
+        compared.measurements,
+        NightNotes(compared.comparisons),
+        environment=compared.environment,
+        environment_changes=compared.environment_changes,
+        winners=winners(compared.measurements),
     )
 
 

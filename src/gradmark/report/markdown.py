@@ -8,11 +8,11 @@ from gradmark.report import units
 from gradmark.report.contents import Report
 from gradmark.report.digest import (
     ALL_WELL,
-    champions,
     concerns,
     device_rows,
     headline,
     lead_of,
+    winners_at_largest_size,
 )
 from gradmark.report.wording import (
     change_lines,
@@ -60,7 +60,7 @@ def to_markdown(report: Report) -> str:
                     lead_of(winner),
                     ", ".join(winner.level_with),
                 ]
-                for winner in champions(report)
+                for winner in winners_at_largest_size(report)
             ],
         ),
         (

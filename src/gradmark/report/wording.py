@@ -33,7 +33,8 @@ def verdict_text(row: Comparison) -> str:
 def host_time(measurement: Measurement) -> str:
     if measurement.host_s is None:
         return ""
-    return units.seconds(measurement.host_s) + ", launch-bound" * measurement.is_host_bound
+    seconds = units.seconds(measurement.host_s)
+    return f"{seconds}, launch-bound" if measurement.is_host_bound else seconds
 
 
 def tally_statuses(statuses: Iterable[Status], noun: str) -> str:

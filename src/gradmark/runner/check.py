@@ -1,4 +1,4 @@
-"""Runs the gradient probes on implementations, as many at once as there are interpreters."""
+"""Runs the gradient probes on implementations, as many at once as there are fork servers."""
 
 import math
 import queue
@@ -10,14 +10,14 @@ from dataclasses import dataclass, replace
 from gradmark.model.case import Case, Params, Shape, device_kind
 from gradmark.model.catalogue import Catalogue, ImplementationEntry, OpEntry
 from gradmark.model.dtypes import DTYPES
-from gradmark.model.findings import Finding, Review, subject_of, worst
+from gradmark.model.findings import Finding, Review, review_key, worst
 from gradmark.model.records import Status
-from gradmark.runner.dispatch import share_out
+from gradmark.runner.dispatch import dispatch
 from gradmark.runner.plan import Plan
 from gradmark.runner.progress import ProgressBar, ShareDone
 from gradmark.system.hardware import usable_cpus
-from gradmark.workers.cluster import Undone
-from gradmark.workers.parent.probing import examine, probe_names
+from gradmark.workers.cluster import JobFailure
+from gradmark.workers.parent.probing import probe_names, run_probes
 from gradmark.workers.protocol import FOR_PROBES, MAX_GPU_WORKERS
 
 MAX_VARIANTS = 8
@@ -46,11 +46,11 @@ def targets_of(catalogue: Catalogue, cases: Sequence[Case]) -> list[Target]:
     """Each implementation once on each kind of device that its cases use."""
     targets = {}
     for case in cases:
-        if subject_of(case) not in targets:
+        if review_key(case) not in targets:
             op = catalogue.ops[case.op]
             entry, variants = op.implementations[case.implementation], variants_of(op, cases)
             target = Target(op, entry, variants, case.device, smallest_shape(op, cases))
-            targets[subject_of(case)] = target
+            targets[review_key(case)] = target
     return list(targets.values())
 
 
@@ -61,18 +61,18 @@ class Checker:
 
     def review_all(self, targets: Sequence[Target]) -> Iterator[Review]:
         slots: queue.SimpleQueue[int] = queue.SimpleQueue()
-        count = min(len(self.plan.interpreters), len(usable_cpus()))
+        count = min(len(self.plan.fork_servers), len(usable_cpus()))
         if any(target.device != "cpu" for target in targets):
             count = min(count, MAX_GPU_WORKERS)
         for slot in range(count):
             slots.put(slot)
         if "transforms" in self.probes:  # which would load them in a worker, and then in its server
-            self.plan.interpreters.want(FOR_PROBES)
+            self.plan.fork_servers.want(FOR_PROBES)
 
         def review(target: Target) -> Review:
             slot = slots.get()  # a fork server takes one request at a time
             try:
-                self.plan.interpreters.refresh(slot)
+                self.plan.fork_servers.refresh(slot)
                 return self._review(target, slot)
             finally:
                 slots.put(slot)
@@ -87,16 +87,16 @@ class Checker:
         op, entry = target.op, target.implementation
         kind = device_kind(target.device)
         dtype = (entry.dtypes or DTYPES)[0]
-        absence = self.plan.device_obstacles[target.device]
-        if obstacle := absence or entry.obstacle(dtype, target.device):
-            skipped = Finding("agreement", Status.SKIPPED, obstacle)
+        absence = self.plan.device_skip_reasons[target.device]
+        if skip_reason := absence or entry.skip_reason(dtype, target.device):
+            skipped = Finding("agreement", Status.SKIPPED, skip_reason)
             return Review(op.name, entry.name, Status.SKIPPED, (skipped,), entry.third_party, kind)
         findings: list[Finding] = []
         statuses = []
         for params in target.variants:
             case = Case(op.name, entry.name, target.shape, device=target.device, params=params)
-            assignment, timeout = self.plan.assignment(case), self.plan.settings.timeout
-            found = examine(self.plan.interpreters, slot, assignment, self.probes, timeout)
+            spec, timeout = self.plan.case_spec(case), self.plan.settings.timeout
+            found = run_probes(self.plan.fork_servers, slot, spec, self.probes, timeout)
             statuses.append(worst(*(each.status for each in found)) if found else Status.OK)
             seen = {(each.probe, each.status) for each in findings}
             findings += [
@@ -113,10 +113,10 @@ class Checker:
         if finding.severity != "note":
             file = target.implementation.file
             words = ["gradmark", "check", str(file.path) if file.is_loose else target.op.name]
-            words += ["--op", target.op.name] * file.is_loose
+            words += ["--op", target.op.name] if file.is_loose else []
             words += ["-i", target.implementation.name, "--probe", finding.probe]
             words += [word for param in params.words() for word in ("--param", param)]
-            words += ["--device", target.device] * (target.device != "cpu")
+            words += ["--device", target.device] if target.device != "cpu" else []
             words += ["--seed", str(self.plan.settings.seed)]
             lines.append(f"Reproduce: {shlex.join(map(self.plan.project.relative, words))}")
         return replace(finding, message=self.plan.project.scrubbed("\n".join(lines)))
@@ -126,29 +126,29 @@ def review_plan(plan: Plan, bar: ProgressBar) -> tuple[Review, ...]:
     """The default probes, on every implementation that the plan can run."""
     groups: dict[object, list[Case]] = {}
     for case in plan.cases:
-        # One group keeps this machine's interpreters busy. A cluster needs many.
+        # One group keeps this machine's fork servers busy. A cluster needs many.
         key = (case.op, case.device == "cpu") if plan.cluster else None
         groups.setdefault(key, []).append(case)
     reviews: list[Review] = []
     with bar(len(plan.cases)) as progress:
-        for group, found in share_out(_review_group, [plan], list(groups.values()), progress):
-            reviews += _unreviewed(plan, group, found) if isinstance(found, Undone) else found
+        for group, found in dispatch(_review_group, [plan], list(groups.values()), progress):
+            reviews += _unreviewed(plan, group, found) if isinstance(found, JobFailure) else found
     return tuple(reviews)
 
 
-def _unreviewed(plan: Plan, cases: Sequence[Case], undone: Undone) -> list[Review]:
+def _unreviewed(plan: Plan, cases: Sequence[Case], failure: JobFailure) -> list[Review]:
     """Probes that never ran must not read as probes that found nothing."""
-    finding = Finding("agreement", undone.status, f"the probes did not run: {undone.reason}")
+    finding = Finding("agreement", failure.status, f"the probes did not run: {failure.reason}")
     return [
-        Review(op, name, undone.status, (finding,), plan.is_third_party(case), device)
-        for (op, name, device), case in {subject_of(case): case for case in cases}.items()
+        Review(op, name, failure.status, (finding,), plan.is_third_party(case), device)
+        for (op, name, device), case in {review_key(case): case for case in cases}.items()
     ]
 
 
 def _review_group(plans: Sequence[Plan], cases: Sequence[Case], report: ShareDone) -> list[Review]:
     (plan,) = plans
-    _, probes = probe_names(plan.interpreters)
-    targets = targets_of(plan.catalogue, [case for case in cases if not plan.foregone(case)])
+    _, probes = probe_names(plan.fork_servers)
+    targets = targets_of(plan.catalogue, [case for case in cases if not plan.skip_result(case)])
     reviews = []
     for review in Checker(plan, probes).review_all(targets):
         reviews.append(review)

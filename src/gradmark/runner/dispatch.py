@@ -9,8 +9,8 @@ from gradmark.config.settings import Settings
 from gradmark.model.case import Case, device_kind
 from gradmark.runner.plan import Plan
 from gradmark.runner.progress import Progress
-from gradmark.runner.remote_tasks import Errand, Result, Task, dismiss
-from gradmark.workers.cluster import Cluster, Job, Undone
+from gradmark.runner.remote_tasks import RemoteTask, Result, Task, close_workspace
+from gradmark.workers.cluster import Cluster, Job, JobFailure
 
 _SESSION = secrets.token_hex(8)
 
@@ -22,12 +22,12 @@ def connected(address: str | None, settings: Settings) -> Iterator[Cluster | Non
         return
     with Cluster(address, settings.timeout) as cluster:
         yield cluster
-        cluster.tell_all(partial(dismiss, _SESSION))
+        cluster.tell_all(partial(close_workspace, _SESSION))
 
 
-def share_out(
+def dispatch(
     task: Task[Result], plans: Sequence[Plan], groups: Sequence[Sequence[Case]], progress: Progress
-) -> Iterator[tuple[Sequence[Case], Result | Undone]]:
+) -> Iterator[tuple[Sequence[Case], Result | JobFailure]]:
     """Each group with its result. From a cluster they come in any order."""
     cluster, done = plans[0].cluster, 0
     if cluster is None:
@@ -40,11 +40,14 @@ def share_out(
             yield group, task(plans, group, report)
             done += len(group)
         return
-    sides = tuple((plan.parcel, plan.reviews) for plan in plans if plan.parcel)
+    projects = tuple((plan.archive, plan.reviews) for plan in plans if plan.archive)
     # The project's label is for its own machine. Under it, the cluster's would share one history.
     settings = plans[0].settings.model_copy(update={"machine": None})
     jobs = [
-        Job(Errand(_SESSION, task, sides, settings, group), device_kind(group[0].device) == "cuda")
+        Job(
+            RemoteTask(_SESSION, task, projects, settings, group),
+            device_kind(group[0].device) == "cuda",
+        )
         for group in groups
     ]
     for index, result in cluster.run(jobs):

@@ -11,32 +11,32 @@ from gradmark.config.settings import Settings
 from gradmark.config.suites import Suite, expand
 from gradmark.model.case import Case
 from gradmark.model.catalogue import Catalogue, OpFile
-from gradmark.model.findings import Review, subject_of
+from gradmark.model.findings import Review, review_key
 from gradmark.model.records import Environment, Measurement, Status, absent
 from gradmark.project.layout import Project
-from gradmark.project.sources import Parcel, code_digest, pack
+from gradmark.project.sources import ProjectArchive, code_digest, pack
 from gradmark.system.hardware import has_glibc, memory_bytes, usable_cpus
 from gradmark.workers.cluster import Cluster
-from gradmark.workers.parent.case_runner import Contender, IsolatedContender
+from gradmark.workers.parent.case_runner import CaseRunner, WorkerCaseRunner
 from gradmark.workers.parent.discovery import discover, survey
-from gradmark.workers.parent.fork_server_pool import Interpreters
-from gradmark.workers.protocol import Assignment
+from gradmark.workers.parent.fork_server_pool import ForkServerPool
+from gradmark.workers.protocol import CaseSpec
 
 
 @dataclass(frozen=True)
 class Plan:
     project: Project
     settings: Settings
-    interpreters: Interpreters
+    fork_servers: ForkServerPool
     catalogue: Catalogue
     code: Callable[[], str]  # a digest of the sources, worked out once if it is asked for
     suites: tuple[str, ...] = ()
     cases: tuple[Case, ...] = ()
     environment: Environment = field(default_factory=dict)
-    device_obstacles: Mapping[str, str | None] = field(default_factory=dict)
+    device_skip_reasons: Mapping[str, str | None] = field(default_factory=dict)
     reviews: tuple[Review, ...] = ()  # what the probes found, where they have run
     cluster: Cluster | None = None  # where its cases are measured, if not here
-    parcel: Parcel | None = None  # the project, packed for the cluster
+    archive: ProjectArchive | None = None  # the project, packed for the cluster
 
     def with_suites(self, suites: list[Suite], selection: Selection) -> "Plan":
         plan = self.with_cases(selection.apply(expand(suites, self.catalogue)))
@@ -46,34 +46,34 @@ class Plan:
         return replace(self.with_devices(case.device for case in cases), cases=tuple(cases))
 
     def with_devices(self, devices: Iterable[str]) -> "Plan":
-        wanted = {*self.device_obstacles, *devices}
-        if self.environment and wanted == self.device_obstacles.keys():
+        wanted = {*self.device_skip_reasons, *devices}
+        if self.environment and wanted == self.device_skip_reasons.keys():
             return self
-        facts, obstacles = survey(self.interpreters, wanted)
+        facts, skip_reasons = survey(self.fork_servers, wanted)
         facts = recorded_environment(facts, self.project, self.settings)
-        return replace(self, environment=facts, device_obstacles=obstacles)
+        return replace(self, environment=facts, device_skip_reasons=skip_reasons)
 
     def on_cluster(self, cluster: Cluster | None) -> "Plan":
-        parcel = pack(self.project, self.settings.store) if cluster else None
-        return replace(self, cluster=cluster, parcel=parcel)
+        archive = pack(self.project, self.settings.store) if cluster else None
+        return replace(self, cluster=cluster, archive=archive)
 
-    def foregone(self, case: Case) -> Measurement | None:
-        """The record of a case that cannot start."""
-        broken = self.catalogue.broken_home(case.op)
+    def skip_result(self, case: Case) -> Measurement | None:
+        """The result of a case that cannot start, with the reason; None if it can."""
+        broken = self.catalogue.broken_definition(case.op)
         if broken := broken or self.catalogue.broken_extension(case.op, case.implementation):
             return self.unmeasured(case, Status.ERROR, str(broken))
         entry = self.catalogue.implementation_of(case)
         known = self.catalogue.ops[case.op].known_params if entry else None
         if entry is None or (known is not None and not known >= {*case.params.values}):
             return absent(case)  # the case comes from another revision
-        reason = self.device_obstacles[case.device] or entry.obstacle(case.dtype, case.device)
+        reason = self.device_skip_reasons[case.device] or entry.skip_reason(case.dtype, case.device)
         if not reason and case.threads > len(usable_cpus()):
             reason = f"needs {case.threads} CPUs, and {len(usable_cpus())} can be used here"
         if reason:
             return self.unmeasured(case, Status.SKIPPED, reason)
         review = self._review_of(case)
         if review and review.status is Status.WRONG:
-            return self.unmeasured(case, Status.WRONG, review.gist or "")
+            return self.unmeasured(case, Status.WRONG, review.summary or "")
         return None
 
     def unmeasured(self, case: Case, status: Status, reason: str) -> Measurement:
@@ -90,18 +90,18 @@ class Plan:
             return measurement
         is_faulted = review.status not in (Status.OK, Status.SKIPPED)
         return (
-            replace(measurement, status=Status.SUSPECT, reason=review.gist)
+            replace(measurement, status=Status.SUSPECT, reason=review.summary)
             if is_faulted
             else measurement
         )
 
     def _review_of(self, case: Case) -> Review | None:
-        return next((each for each in self.reviews if each.subject == subject_of(case)), None)
+        return next((each for each in self.reviews if each.key == review_key(case)), None)
 
-    def assignment(self, case: Case) -> Assignment:
+    def case_spec(self, case: Case) -> CaseSpec:
         op = self.catalogue.ops[case.op]
         files = (op.file, op.implementations[case.implementation].file)
-        return Assignment(
+        return CaseSpec(
             self.project,
             files,
             case,
@@ -118,20 +118,20 @@ class Plan:
         folder = self.project.root / "__pycache__"
         return None if self.project.copy_of else folder / f"numba-{self.code()}"
 
-    def contender(self, case: Case) -> Contender:
-        assignment = self.assignment(case)
-        return IsolatedContender(
-            self.interpreters, assignment, self.settings.timeout, self.is_third_party(case)
+    def case_runner(self, case: Case) -> CaseRunner:
+        spec = self.case_spec(case)
+        return WorkerCaseRunner(
+            self.fork_servers, spec, self.settings.timeout, self.is_third_party(case)
         )
 
 
 def prepare(
-    project: Project, settings: Settings, interpreters: Interpreters, files: Sequence[OpFile] = ()
+    project: Project, settings: Settings, fork_servers: ForkServerPool, files: Sequence[OpFile] = ()
 ) -> Plan:
     """A plan that knows the project's ops and those in `files`, and has no cases yet."""
-    catalogue = discover(interpreters, project, settings.timeout, files)
+    catalogue = discover(fork_servers, project, settings.timeout, files)
     code = cache(partial(code_digest, project, settings.store))
-    return Plan(project, settings, interpreters, catalogue, code)
+    return Plan(project, settings, fork_servers, catalogue, code)
 
 
 def recorded_environment(facts: Environment, project: Project, settings: Settings) -> Environment:

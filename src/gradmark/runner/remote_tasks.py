@@ -1,4 +1,4 @@
-"""A Dask worker's side of `sharing`: it unpacks and builds the project, and does one task."""
+"""A Dask worker's side of `dispatch`: it unpacks and builds the project, and does one task."""
 
 import os
 import sys
@@ -17,92 +17,92 @@ from gradmark.model.case import Case
 from gradmark.model.findings import Review
 from gradmark.model.records import Status
 from gradmark.project.revisions import RevisionBuildError, build
-from gradmark.project.sources import Parcel
+from gradmark.project.sources import ProjectArchive
 from gradmark.runner.plan import Plan, prepare
 from gradmark.runner.progress import ShareDone
-from gradmark.workers.cluster import Undone
-from gradmark.workers.parent.fork_server_pool import Interpreters
+from gradmark.workers.cluster import JobFailure
+from gradmark.workers.parent.fork_server_pool import ForkServerPool
 
 Result = TypeVar("Result")
 Task = Callable[[Sequence[Plan], Sequence[Case], ShareDone], Result]
-IDLE_SECONDS = 300  # after which a worker gives up on a main process that has gone quiet
+IDLE_SECONDS = 300  # a workspace that has had no task for this long is closed
 _SET_BY_DASK = ("PYTHONHASHSEED", "MALLOC_TRIM_THRESHOLD_")  # both would change what is measured
 
 
 @dataclass(frozen=True)
-class Errand:
+class RemoteTask:
     """A task on its way to a Dask worker, which calls it."""
 
     session: str
     task: Task[Any]
-    sides: tuple[tuple[Parcel, tuple[Review, ...]], ...]
+    projects: tuple[tuple[ProjectArchive, tuple[Review, ...]], ...]
     settings: Settings
     cases: Sequence[Case]
 
     def __call__(self) -> Any:
         # Other workers and other runs on this machine wait here.
         machine = FileLock(Path(tempfile.gettempdir(), f"gradmark-{os.getuid()}.lock"))
-        with machine, _site_for(self.session, self.settings) as site:
+        with machine, _workspace_for(self.session, self.settings) as workspace:
             plans = []
-            for parcel, reviews in self.sides:
-                plan = site.plan_for(parcel)
-                if isinstance(plan, Undone):
+            for archive, reviews in self.projects:
+                plan = workspace.plan_for(archive)
+                if isinstance(plan, JobFailure):
                     return plan
                 plans.append(replace(plan.with_cases(self.cases), reviews=reviews))
             return self.task(plans, self.cases, lambda share: None)
 
 
-class _Site:
-    """What a Dask worker keeps between the errands of one run: fork servers and built copies."""
+class _Workspace:
+    """What a Dask worker keeps between the tasks of one run: fork servers and built copies."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings, self._stack = settings, ExitStack()
-        self._plans: dict[Parcel, Plan | Undone] = {}
+        self._plans: dict[ProjectArchive, Plan | JobFailure] = {}
         self.timer: threading.Timer | None = None
         environment = {name: x for name, x in os.environ.items() if name not in _SET_BY_DASK}
-        interpreters = Interpreters(settings.interpreters, environment=environment)
-        self._interpreters = self._stack.enter_context(interpreters)
+        fork_servers = ForkServerPool(settings.interpreters, environment=environment)
+        self._fork_servers = self._stack.enter_context(fork_servers)
 
-    def plan_for(self, parcel: Parcel) -> Plan | Undone:
-        if parcel not in self._plans:
+    def plan_for(self, archive: ProjectArchive) -> Plan | JobFailure:
+        if archive not in self._plans:
             folder = tempfile.TemporaryDirectory(prefix="gradmark-", ignore_cleanup_errors=True)
-            project = parcel.unpack(Path(self._stack.enter_context(folder)))
+            project = archive.unpack(Path(self._stack.enter_context(folder)))
             try:
                 if self._settings.build:
                     build(project, self._settings.build, sys.executable, "the project on a worker")
-                self._plans[parcel] = prepare(project, self._settings, self._interpreters)
+                self._plans[archive] = prepare(project, self._settings, self._fork_servers)
             except RevisionBuildError as error:
-                self._plans[parcel] = Undone(Status.ERROR, str(error))
-        return self._plans[parcel]
+                self._plans[archive] = JobFailure(Status.ERROR, str(error))
+        return self._plans[archive]
 
     def close(self) -> None:
         self._stack.close()
 
 
-_idle_sites: dict[str, _Site] = {}  # by session
+_idle_workspaces: dict[str, _Workspace] = {}  # by session
 
 
 @contextmanager
-def _site_for(session: str, settings: Settings) -> Iterator[_Site]:
-    site = _take_site(session) or _Site(settings)
+def _workspace_for(session: str, settings: Settings) -> Iterator[_Workspace]:
+    workspace = _take_workspace(session) or _Workspace(settings)
     try:
-        yield site
+        yield workspace
     except BaseException:
-        site.close()
+        workspace.close()
         raise
-    site.timer = threading.Timer(IDLE_SECONDS, dismiss, [session])
-    site.timer.daemon = True
-    _idle_sites[session] = site
-    site.timer.start()
+    workspace.timer = threading.Timer(IDLE_SECONDS, close_workspace, [session])
+    workspace.timer.daemon = True
+    _idle_workspaces[session] = workspace
+    workspace.timer.start()
 
 
-def _take_site(session: str) -> _Site | None:
-    site = _idle_sites.pop(session, None)
-    if site and site.timer:
-        site.timer.cancel()
-    return site
+def _take_workspace(session: str) -> _Workspace | None:
+    workspace = _idle_workspaces.pop(session, None)
+    if workspace and workspace.timer:
+        workspace.timer.cancel()
+    return workspace
 
 
-def dismiss(session: str) -> None:
-    if site := _take_site(session):
-        site.close()
+def close_workspace(session: str) -> None:
+    if workspace := _take_workspace(session):
+        workspace.close()

@@ -22,7 +22,7 @@ def parse_shard(text: str) -> Shard:
 
 
 def take_shard(cases: Sequence[Case], shard: Shard, commit: str | None) -> tuple[list[Case], Shard]:
-    """Whole comparison groups, dealt in turn, and the shard with its key."""
+    """The shard's cases, and the shard with its key. Whole points are assigned round-robin."""
     groups = by_point(cases)
     whole = ([point.id for point in groups], shard.count, commit, *map(os.getenv, _PIPELINE_IDS))
     share = list(groups.values())[shard.index - 1 :: shard.count]

@@ -18,35 +18,35 @@ from gradmark.store.runs import StoredRun, stored_runs
 
 
 @dataclass(frozen=True)
-class Order:
+class RunOptions:
     suites: list[Suite]
-    are_named: bool  # as against the default ones
+    are_named: bool  # False for the default suites
     selection: Selection
     shard: Shard | None
 
-    def could_mean(self, header: RunHeader) -> bool:
+    def matches(self, header: RunHeader) -> bool:
         share = header.shard and replace(header.shard, key="")
         has_suites = {suite.name for suite in self.suites} == {*header.suites}
         return (has_suites or not self.are_named) and self.shard in (None, share)
 
 
-def planned(plan: Plan, order: Order) -> tuple[Plan, RunHeader]:
-    plan = plan.with_suites(order.suites, order.selection)
+def planned(plan: Plan, options: RunOptions) -> tuple[Plan, RunHeader]:
+    plan = plan.with_suites(options.suites, options.selection)
     header = _header_now(plan)
-    if order.shard is None:
+    if options.shard is None:
         return plan, header
-    cases, shard = take_shard(plan.cases, order.shard, header.commit)
+    cases, shard = take_shard(plan.cases, options.shard, header.commit)
     return replace(plan, cases=tuple(cases)), replace(header, shard=shard)
 
 
-def start(plan: Plan, order: Order) -> tuple[Plan, RunWriter]:
-    plan, header = planned(plan, order)
+def start(plan: Plan, options: RunOptions) -> tuple[Plan, RunWriter]:
+    plan, header = planned(plan, options)
     return plan, RunWriter.create(plan.settings.store, header, plan.cases)
 
 
-def resume(plan: Plan, order: Order, warn: Warn) -> tuple[Plan, RunWriter | StoredRun]:
+def resume(plan: Plan, options: RunOptions, warn: Warn) -> tuple[Plan, RunWriter | StoredRun]:
     """A kill may also come before a run's first write, or after its last. Neither is an error."""
-    if last := _meant(plan, order, warn):
+    if last := _run_to_resume(plan, options, warn):
         same = replace(plan.with_cases(planned_cases(last)), suites=last.header.suites)
         change = _change_since(last.header, _header_now(same))
         if change and not last.is_finished:
@@ -60,20 +60,20 @@ def resume(plan: Plan, order: Order, warn: Warn) -> tuple[Plan, RunWriter | Stor
             warn(f"run {last.header.run_id} is already complete, so nothing was measured again")
             return same, last
     warn("there is no unfinished run to resume, so this is a new one")
-    return start(plan, order)
+    return start(plan, options)
 
 
-def _meant(plan: Plan, order: Order, warn: Warn) -> StoredRun | None:
+def _run_to_resume(plan: Plan, options: RunOptions, warn: Warn) -> StoredRun | None:
     """An unfinished run that no later one of its kind has replaced, or else the latest."""
-    runs = [run for run in _resumable(plan, warn) if order.could_mean(run.header)]
-    wanted = functools.cache(lambda: {*planned(plan, order)[0].cases})  # planning starts a worker
-    if order.selection != Selection():
+    runs = [run for run in _resumable(plan, warn) if options.matches(run.header)]
+    wanted = functools.cache(lambda: {*planned(plan, options)[0].cases})  # planning starts a worker
+    if options.selection != Selection():
         runs = [run for run in runs if {*planned_cases(run)} == wanted()]
     latest = {(run.header.suites, run.header.shard): run for run in reversed(runs)}
     for run in runs:
         if not run.is_finished and run in latest.values():
             return run
-    is_whole = runs and (not order.are_named or {*planned_cases(runs[0])} == wanted())
+    is_whole = runs and (not options.are_named or {*planned_cases(runs[0])} == wanted())
     return runs[0] if is_whole else None
 
 
@@ -85,7 +85,7 @@ def _header_now(plan: Plan) -> RunHeader:
 
 
 def _resumable(plan: Plan, warn: Warn) -> Sequence[StoredRun]:
-    """Newest first, shard by shard. Only `gradmark run` notes its code."""
+    """Newest first, shard by shard. Only `gradmark run` stores a digest of the code."""
     store = plan.settings.store
     runs = stored_runs(store, warn) if store.is_dir() else []
     shards = (shard for run in runs for shard in run.shards if shard.header.code)

@@ -17,7 +17,7 @@ from gradmark.runner.check import Target, smallest_shape, variants_of
 
 
 @dataclass(frozen=True)
-class Request:
+class CheckOptions:
     names: Sequence[str]  # of ops
     files: Sequence[OpFile]
     only_ops: Sequence[str]
@@ -50,17 +50,17 @@ def parse_params(words: Sequence[str]) -> Params:
 
 
 def choose(
-    project: Project, catalogue: Catalogue, request: Request
+    project: Project, catalogue: Catalogue, options: CheckOptions
 ) -> tuple[list[Target], list[Review]]:
     """The targets, and a review for each file that was asked for and does not load."""
-    files = list(request.files)
-    if not request.names and not files:
+    files = list(options.files)
+    if not options.names and not files:
         every = project.op_files()
         files = [file for file in every if file.is_own] or every
     broken = [each for each in catalogue.broken if each.file in files]
     named: list[OpEntry] = []
-    for name in request.names:
-        if home := catalogue.broken_home(name):
+    for name in options.names:
+        if home := catalogue.broken_definition(name):
             broken.append(home)
             continue
         matches = [op for op in catalogue.ops.values() if _matches(op.name, [name])]
@@ -74,8 +74,8 @@ def choose(
         if op in named or op.file in files or entry.file in files
     ]
     for kind, wanted, present in (
-        ("op", request.only_ops, {op.name for op, _ in pairs}),
-        ("implementation", request.implementations, {entry.name for _, entry in pairs}),
+        ("op", options.only_ops, {op.name for op, _ in pairs}),
+        ("implementation", options.implementations, {entry.name for _, entry in pairs}),
     ):
         for pattern in wanted if not broken else ():
             if not any(_matches(name, [pattern]) for name in present):
@@ -85,12 +85,12 @@ def choose(
         Target(
             op,
             entry,
-            (request.params,) if request.params else variants_of(op, swept),
-            request.device,
+            (options.params,) if options.params else variants_of(op, swept),
+            options.device,
             smallest_shape(op, swept),
         )
         for op, entry in pairs
-        if _matches(op.name, request.only_ops) and _matches(entry.name, request.implementations)
+        if _matches(op.name, options.only_ops) and _matches(entry.name, options.implementations)
     ]
     return targets, [_review_of(project, each) for each in dict.fromkeys(broken)]
 

@@ -9,7 +9,7 @@ from scipy.special import stdtrit
 
 from gradmark.model.records import Interval, Phase, ProcessSamples
 
-# A few observations can agree by luck. No two processes are really more alike than this.
+# A floor on the spread between processes, since a few observations can agree by chance.
 MIN_SPREAD = 0.005
 ONE_TRIMMED_IN = 7  # at each end
 DRIFT_FREEDOM = 20  # drift has heavier tails than a normal distribution
@@ -34,7 +34,7 @@ class Estimate:
 
 
 def paired_log_ratio(new: ProcessSamples, old: ProcessSamples, phase: Phase) -> float:
-    """One pair's observation: the median over neighbouring turns, which met the same machine."""
+    """One pair's observation: the median ratio of adjacent turns, which ran under the same load."""
     return statistics.median(
         math.log(
             max(statistics.median(new_turn.samples_ns(phase)), 1)
@@ -47,7 +47,7 @@ def paired_log_ratio(new: ProcessSamples, old: ProcessSamples, phase: Phase) -> 
 def estimate_mean(observations: Sequence[float]) -> Estimate:
     """The trimmed mean, with its error as Tukey and McLaughlin (1963) give it.
 
-    Now and then one process is far slower than its twins. From seven on, it is set aside.
+    Now and then one process is far slower than the rest. Trimming starts at seven observations.
     """
     ordered, count = sorted(observations), len(observations)
     cut = count // ONE_TRIMMED_IN

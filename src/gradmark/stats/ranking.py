@@ -15,13 +15,13 @@ def winners(measurements: Sequence[Measurement]) -> dict[Case, Winner]:
 
 
 def across_devices(found: Mapping[Case, Winner]) -> list[list[Measurement]]:
-    """For each problem that ran on several devices, the fastest on each, the slowest first."""
-    problems: dict[Case, dict[str, Measurement]] = {}
+    """For each point that ran on several devices: the fastest on each, slowest first."""
+    groups: dict[Case, dict[str, Measurement]] = {}
     for point, winner in found.items():
-        held = problems.setdefault(replace(point, device="", threads=0), {})
+        held = groups.setdefault(replace(point, device="", threads=0), {})
         rivals = [winner.measurement, held.get(point.device, winner.measurement)]
         held[point.device] = min(rivals, key=_total_s)
-    several = (held.values() for held in problems.values() if len(held) > 1)
+    several = (held.values() for held in groups.values() if len(held) > 1)
     return [sorted(each, key=_total_s, reverse=True) for each in several]
 
 

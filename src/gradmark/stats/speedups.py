@@ -8,7 +8,7 @@ from gradmark.model.records import Interval, Measurement
 from gradmark.stats.intervals import estimate_mean, estimate_paired
 
 PRECISION = 0.02  # stop early once every interval is within this share of its centre
-# Stopping on a narrow interval favours lucky samples. At this level, 95% of them still cover.
+# Stopping early biases intervals towards narrow ones. At this level, 95% still hold the truth.
 ALPHA = 0.025
 
 

@@ -15,11 +15,11 @@ MIN_LEVEL = 4  # nights that a level needs before a step away from it can show
 MEMORY = 60  # nights that a level and its noise are taken from
 MIN_STEP = 0.03
 MIN_NOISE = 0.003
-LONGEST_BURST = 5  # an excursion that is over within this many nights was no level
+LONGEST_BURST = 5  # a move that is over within this many nights is not a step
 # A step is a run of nights away from the level. For each length of run: how many nights may be
 # exceptions, and how many times the noise all the others must be away.
 RUNS = ((3, 0, 4.6), (14, 2, 0.8))
-_LAG = 3  # noise wanders, which differences of neighbours would understate
+_LAG = 3  # noise is autocorrelated, so differences of adjacent nights would understate it
 _GAP_IN_DEVIATIONS = 1.466  # 70% of the gaps between two normal values are below this
 _CHUNK = 192  # nights searched at once, so that many steps cost no more than few
 
@@ -59,7 +59,7 @@ def _next_step(series: Series, noise: Series, start: int, earliest: int) -> tupl
     for first in range(max(start + MIN_LEVEL, earliest), len(series), _CHUNK):
         nights = np.arange(first, min(first + _CHUNK, len(series)))
         level = _quantile_before(series[start:], nights - start, 0.5)
-        # A short history knows neither its level nor its noise well.
+        # Widened for a short history, whose level and noise are both uncertain.
         unit = noise[nights] * (1 + 1 / (nights - start) + (8 / nights) ** 2)
         shown = []
         for length, exceptions, factor in RUNS:
@@ -100,7 +100,7 @@ def _end_of_burst(series: Series, start: int, step: int, shown: int) -> int | No
 
 
 def _noise_before(series: Series) -> Series:
-    """For each night, the deviation that the nights before it imply. Steps hardly count."""
+    """For each night, the standard deviation of the nights before it, robust to steps."""
     gaps = np.abs(series[_LAG:] - series[:-_LAG])
     counts = np.maximum(np.arange(len(series)) - _LAG, 1)
     return (_quantile_before(gaps, counts, 0.7) / _GAP_IN_DEVIATIONS).clip(min=MIN_NOISE)

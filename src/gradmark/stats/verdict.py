@@ -6,11 +6,11 @@ from gradmark.model.comparisons import Verdict
 from gradmark.model.records import Interval
 
 FALSE_ALARMS_PER_RUN = 0.02  # bounds the chance of any false verdict, over all of a run's timings
-# Identical code can differ by this share of the threshold in every process, through its layout.
+# Memory layout alone can make identical code differ by this share of the threshold.
 GUARD = 1 / 3
-# The numbers of pairs at which sampling may stop. Each look spends a share of the level.
+# Sampling may stop after these numbers of pairs. Each such look uses up a share of the level.
 LOOKS = (3, 5, 7, 10, 16, 26, 42)
-SCREENING_LEVEL = 0.05  # of each look at the first sample, which can only clear a case or flag it
+SCREENING_LEVEL = 0.05  # for each look at the first sample, which only picks out suspects
 
 
 def verdict(interval: Interval, threshold: float) -> Verdict:
@@ -32,14 +32,14 @@ def detectable(interval: Interval, threshold: float) -> float:
 
 
 def confirming_level(timings: int) -> float:
-    """Of each look at the second sample. A change is called only if both samples show it.
+    """The significance level for each look at the second sample, which must confirm a change.
 
-    By chance they do so, in one direction, with half the product of their levels over all looks.
+    Both samples show a false change in one direction with half the product of their levels.
     """
     screening = SCREENING_LEVEL * len(LOOKS)
     return min(0.05, 2 * FALSE_ALARMS_PER_RUN / (screening * max(timings, 1))) / len(LOOKS)
 
 
 def level_for_one_look(timings: int) -> float:
-    """Half the bound, since nothing confirms it."""
+    """The significance level where no second sample confirms a change: half the usual bound."""
     return FALSE_ALARMS_PER_RUN / (2 * max(timings, 1))

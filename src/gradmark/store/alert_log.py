@@ -26,7 +26,7 @@ class AlertLog:
         self.accepted: dict[str, Status] = {}  # failures that are known, and raise no alert
         self.baselines: dict[str, Baseline] = {}
         self.raised: dict[str, Alert] = {}  # every alert there has been, by key
-        self._owed: dict[str, set[str]] = {}  # keys, by destination
+        self._failed_to_send: dict[str, set[str]] = {}  # keys, by destination
         self._sent: dict[str, set[str]] = {}
         for number, event in self._read(warn):
             try:
@@ -43,21 +43,23 @@ class AlertLog:
     def accept(self, alert: Alert, note: str) -> None:
         self._append("accept", {"id": alert.id, "status": alert.status, "note": note})
 
-    def forget_acceptance(self, case_id: str) -> None:
+    def clear_acceptance(self, case_id: str) -> None:
         self._append("mended", {"id": case_id})
 
     def set_baseline(self, baseline: Baseline, case_ids: Iterable[str]) -> None:
         self._append("baseline", {**baseline.to_json(), "ids": sorted(case_ids)})
 
-    def news_for(self, destination: str) -> list[Alert]:
-        """The open alerts that it has not had, and any that failed to reach it."""
-        keys = {alert.key for alert in self.open.values()} | self._owed.get(destination, set())
+    def unsent_alerts(self, destination: str) -> list[Alert]:
+        """The open alerts that it has not been sent, and any whose sending failed."""
+        keys = {alert.key for alert in self.open.values()} | self._failed_to_send.get(
+            destination, set()
+        )
         unsent = keys - self._sent.get(destination, set())
         return [alert for key, alert in self.raised.items() if key in unsent]
 
     def record_delivery(self, destination: str, alerts: Iterable[Alert], succeeded: bool) -> None:
         keys = [alert.key for alert in alerts]
-        if succeeded or not self._owed.get(destination, set()).issuperset(keys):
+        if succeeded or not self._failed_to_send.get(destination, set()).issuperset(keys):
             self._append("sent" if succeeded else "unsent", {"to": destination, "alerts": keys})
 
     def _apply(self, event: Mapping[str, Any]) -> None:
@@ -74,7 +76,7 @@ class AlertLog:
         elif kind == "baseline":
             self.baselines |= dict.fromkeys(event["ids"], Baseline.from_json(event))
         else:
-            deliveries = {"sent": self._sent, "unsent": self._owed}[kind]
+            deliveries = {"sent": self._sent, "unsent": self._failed_to_send}[kind]
             deliveries.setdefault(event["to"], set()).update(event["alerts"])
 
     def _read(self, warn: Warn) -> list[tuple[int, dict[str, Any]]]:
@@ -106,8 +108,9 @@ class AlertLog:
                 attributes.write_text(f"{FILE} merge=union\n")
             with self._path.open("a+b") as file:
                 file.seek(max(file.tell() - 1, 0))
-                was_cut_short = file.read(1) not in (b"", b"\n")
-                file.write(b"\n" * was_cut_short + line.encode() + b"\n")
+                if file.read(1) not in (b"", b"\n"):  # the last write was cut short
+                    line = f"\n{line}"
+                file.write(f"{line}\n".encode())
                 file.flush()
                 os.fsync(file.fileno())
         except OSError as error:

@@ -30,7 +30,7 @@ def load(results: str | os.PathLike[str] = "results", *, samples: bool = False) 
         results: The store's folder.
         samples: Add a `samples` column, with the raw timings of each process and turn.
     """
-    columns = [*SUMMARY, *["samples"] * samples]
+    columns = [*SUMMARY, "samples"] if samples else SUMMARY
     tables = [pa.schema([*_BEFORE, *map(SCHEMA.field, columns), *_AFTER]).empty_table()]
     problems: list[str] = []
     for run in stored_runs(Path(results).expanduser(), problems.append):

@@ -11,7 +11,7 @@ from gradmark.system.files import writing
 
 
 @contextmanager
-def store_to_itself(store: Path, warn: Warn) -> Iterator[None]:
+def lock_store(store: Path, warn: Warn) -> Iterator[None]:
     """The system releases the lock if this process is killed."""
     lock = FileLock(store / ".nightly.lock")
     with writing(store):

@@ -64,7 +64,7 @@ class RunWriter:
 
     @classmethod
     def reopen(cls, run: StoredRun) -> Self:
-        """What is compared must be measured together, so a group that was cut short is dropped."""
+        """A point's cases must be measured together, so a partly measured point is dropped."""
         writer = cls(run.folder, run.header)
         found = run.read().measurements
         lacking = {case.point for case in {*planned_cases(run)} - {each.case for each in found}}

@@ -53,7 +53,7 @@ def describe_environment(devices: Environment) -> Environment:
         "torch_threading": _threading_backend(),
         **{name: os.environ.get(name) for name in _VARIABLES},
     }
-    for package in ("numpy", "numba", *["triton"] * ("gpu" in devices)):
+    for package in ("numpy", "numba", *(["triton"] if "gpu" in devices else [])):
         with suppress(importlib.metadata.PackageNotFoundError):
             facts[package] = importlib.metadata.version(package)
     with suppress(UnavailableError):

@@ -33,13 +33,13 @@ def volunteer_for_oom_kill() -> None:
 
 
 def pin_cpus(count: int) -> None:
-    """Keep to the last CPUs, so that all who take turns meet the same cores and neighbours."""
+    """Use the last CPUs, so that all the cases that are compared run on the same cores."""
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, usable_cpus()[-count:])
 
 
 def pin_allocator() -> None:
-    """Never hand memory back. glibc's moving thresholds otherwise decide who pays page faults."""
+    """Never return memory to the system, or glibc's dynamic thresholds add page faults."""
     if has_glibc():
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)

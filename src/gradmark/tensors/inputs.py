@@ -24,8 +24,8 @@ def is_floating(value: object) -> TypeGuard[Tensor]:
 
 
 @dataclass(frozen=True)
-class Problem:
-    """Arguments that no function is ever handed, so that none can spoil them for the next."""
+class Inputs:
+    """An op's arguments. Functions only get copies, so none can change them for the next."""
 
     arguments: tuple[Any, ...]
     differentiated: tuple[int, ...]
@@ -47,23 +47,23 @@ class Problem:
             for position, value in enumerate(self.arguments)
         ]
 
-    def map_floating(self, change: Callable[[Tensor], Tensor]) -> "Problem":
+    def map_floating(self, change: Callable[[Tensor], Tensor]) -> "Inputs":
         changed = (change(value) if is_floating(value) else value for value in self.arguments)
         return replace(self, arguments=tuple(changed))
 
-    def map_variables(self, change: Callable[[Tensor], Tensor]) -> "Problem":
+    def map_variables(self, change: Callable[[Tensor], Tensor]) -> "Inputs":
         return self.with_variables(map(change, self.variables))
 
-    def with_argument(self, position: int, value: Tensor) -> "Problem":
+    def with_argument(self, position: int, value: Tensor) -> "Inputs":
         arguments = (*self.arguments[:position], value, *self.arguments[position + 1 :])
         return replace(self, arguments=arguments)
 
-    def with_variables(self, variables: Iterable[Tensor]) -> "Problem":
+    def with_variables(self, variables: Iterable[Tensor]) -> "Inputs":
         new = dict(zip(self.differentiated, variables, strict=True))
         arguments = (new.get(position, value) for position, value in enumerate(self.arguments))
         return replace(self, arguments=tuple(arguments))
 
-    def for_reference(self, dtype: torch.dtype = torch.float64) -> "Problem":
+    def for_reference(self, dtype: torch.dtype = torch.float64) -> "Inputs":
         """The same values, contiguous and on the CPU."""
         cast = self.map_floating(lambda value: value.to(dtype).contiguous())
         return replace(cast, dtype=dtype, device=CPU)
@@ -75,14 +75,14 @@ class Evaluation:
     gradients: tuple[Tensor | None, ...]  # one for each differentiated argument
 
 
-def make_problem(
+def make_inputs(
     op: Op,
     shape: Shape,
     params: Mapping[str, Any],
     dtype: torch.dtype,
     device: torch.device = CPU,
     seed: int = 0,
-) -> Problem:
+) -> Inputs:
     named, takes_any = keyword_names(op.inputs)
     keywords = {name: value for name, value in params.items() if takes_any or name in named}
     made = _draw(partial(op.inputs, shape, **keywords), dtype, seed)
@@ -99,8 +99,8 @@ def make_problem(
     )
     if not differentiated:
         raise TypeError("inputs returned no floating tensor to differentiate")
-    problem = Problem(tuple(arguments), differentiated, dtype, device, shape, seed)
-    return problem.map_floating(lambda value: copy_with_layout(value, CPU, dtype))
+    inputs = Inputs(tuple(arguments), differentiated, dtype, device, shape, seed)
+    return inputs.map_floating(lambda value: copy_with_layout(value, CPU, dtype))
 
 
 def bind_params(function: Function, op: Op, params: Mapping[str, Any]) -> Function:
@@ -194,7 +194,7 @@ def fresh_cotangents(cotangents: Cotangents, outputs: Sequence[Tensor]) -> Cotan
 
 @dataclass(frozen=True)
 class Call:
-    """A forward that has run on its own copy of a problem, and can be pulled back."""
+    """A forward that has run on its own copy of the inputs, and can be pulled back."""
 
     arguments: list[Any]
     variables: list[Tensor]
@@ -206,25 +206,25 @@ class Call:
         return Evaluation(values, pull_back(self.outputs, self.variables, seeds, **options))
 
 
-def call_forward(function: Function, problem: Problem) -> Call:
-    arguments = problem.fresh()
-    seed_everything(problem.seed + 2)  # a random op draws the same numbers as its reference
+def call_forward(function: Function, inputs: Inputs) -> Call:
+    arguments = inputs.fresh()
+    seed_everything(inputs.seed + 2)  # a random op draws the same numbers as its reference
     with torch.enable_grad():
         outputs = as_outputs(function(*arguments))
-    return Call(arguments, [arguments[position] for position in problem.differentiated], outputs)
+    return Call(arguments, [arguments[position] for position in inputs.differentiated], outputs)
 
 
-def _draw(inputs: Callable[[], object], dtype: torch.dtype, seed: int) -> object:
+def _draw(make: Callable[[], object], dtype: torch.dtype, seed: int) -> object:
     """Call `inputs`; for a float64 case, so that its values use all 53 bits where it allows."""
     default = torch.get_default_dtype()
     if dtype is torch.float64:
         torch.set_default_dtype(dtype)
         try:
             seed_everything(seed)
-            return inputs()
+            return make()
         except RuntimeError:  # it mixes in float32 tensors of its own
             pass
         finally:
             torch.set_default_dtype(default)
     seed_everything(seed)
-    return inputs()
+    return make()

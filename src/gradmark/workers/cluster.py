@@ -19,7 +19,7 @@ from gradmark.system.extras import import_extra
 
 CONNECT_SECONDS = 10
 POLL_SECONDS = 0.5
-MAX_ATTEMPTS = 3  # a job that outlasts this many workers is probably what kills them
+MAX_ATTEMPTS = 3  # a job that has lost this many workers is probably what kills them
 
 
 class ClusterError(GradmarkError):
@@ -33,29 +33,29 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Undone:
-    """In place of a job's result."""
+class JobFailure:
+    """Stands in for the result of a job that could not be done."""
 
     status: Status
     reason: str
 
 
 @dataclass(frozen=True)
-class _Seat:
+class _DaskWorker:
     address: str
     host: str
     has_gpu: bool
 
 
 class Cluster:
-    """Dask would queue several jobs on one machine, so they are dealt out from here."""
+    """Dask would run several jobs on one machine at once, so this class assigns them."""
 
-    def __init__(self, address: str, patience: float) -> None:
-        """`patience` is how many seconds to wait while there is no worker to do the work."""
+    def __init__(self, address: str, idle_timeout: float) -> None:
+        """`idle_timeout` is how many seconds to wait while there is no worker to do the work."""
         self._distributed = import_extra("distributed", "cluster")
         logging.getLogger("distributed").setLevel(logging.CRITICAL)
         warnings.filterwarnings("ignore", "Sending large graph")
-        self._address, self._patience = address, patience
+        self._address, self._idle_timeout = address, idle_timeout
         self._has_had_gpu = False
         if not address.strip():  # Dask would start a cluster of its own
             raise ClusterError("--cluster takes a scheduler's address, such as tcp://host:8786")
@@ -70,15 +70,15 @@ class Cluster:
     def run(self, jobs: Sequence[Job]) -> Iterator[tuple[int, Any]]:
         """Each job's position and its result, once, as they finish."""
         waiting, losses = deque(range(len(jobs))), Counter[int]()
-        running: dict[_Seat, tuple[int, Any]] = {}
+        running: dict[_DaskWorker, tuple[int, Any]] = {}
         last_busy = time.monotonic()
         while waiting or running:
-            seats = self._seats()
-            for seat, (index, future) in list(running.items()):
-                if future.done() or seat not in seats:
-                    del running[seat]
+            workers = self._workers()
+            for worker, (index, future) in list(running.items()):
+                if future.done() or worker not in workers:
+                    del running[worker]
                     if (reply := self._collect(future)) is not None:
-                        yield index, _opened(reply, seat)
+                        yield index, _unpickled(reply, worker)
                         continue
                     losses[index] += 1
                     if losses[index] < MAX_ATTEMPTS:
@@ -86,21 +86,23 @@ class Cluster:
                     else:
                         yield (
                             index,
-                            Undone(Status.CRASHED, f"{MAX_ATTEMPTS} workers were lost in it"),
+                            JobFailure(Status.CRASHED, f"{MAX_ATTEMPTS} workers were lost in it"),
                         )
-            for seat in seats:
-                if all(seat.host != busy.host for busy in running):
-                    fitting = [index for index in waiting if seat.has_gpu >= jobs[index].needs_gpu]
+            for worker in workers:
+                if all(worker.host != busy.host for busy in running):
+                    fitting = [
+                        index for index in waiting if worker.has_gpu or not jobs[index].needs_gpu
+                    ]
                     if fitting:
                         index = max(fitting, key=lambda each: jobs[each].needs_gpu)
                         waiting.remove(index)
-                        running[seat] = index, self._submit(jobs[index], seat)
+                        running[worker] = index, self._submit(jobs[index], worker)
             if running:
                 self._wait([future for _, future in running.values()])
                 last_busy = time.monotonic()
-            elif waiting and self._gives_up(seats, time.monotonic() - last_busy):
-                undone = Undone(Status.SKIPPED, "no worker of the cluster declares a GPU")
-                yield from ((index, undone) for index in waiting)
+            elif waiting and self._gives_up(workers, time.monotonic() - last_busy):
+                failure = JobFailure(Status.SKIPPED, "no worker of the cluster declares a GPU")
+                yield from ((index, failure) for index in waiting)
                 return
 
     def tell_all(self, call: Callable[[], object]) -> None:
@@ -116,7 +118,7 @@ class Cluster:
         with suppress(Exception):
             self._client.close(timeout=2)
 
-    def _seats(self) -> list[_Seat]:
+    def _workers(self) -> list[_DaskWorker]:
         """Those with a GPU first. The order is stable, so each machine keeps to one worker."""
         try:
             # Not scheduler_info, which answers from memory once the scheduler has gone.
@@ -125,15 +127,15 @@ class Cluster:
             )["workers"]
         except Exception:
             raise ClusterError(f"lost the Dask scheduler at {self._address}") from None
-        seats = [
-            _Seat(address, facts["host"], _declares_gpu(facts["resources"]))
+        workers = [
+            _DaskWorker(address, facts["host"], _declares_gpu(facts["resources"]))
             for address, facts in workers.items()
         ]
-        self._has_had_gpu |= any(seat.has_gpu for seat in seats)
-        return sorted(seats, key=lambda seat: (not seat.has_gpu, seat.address))
+        self._has_had_gpu |= any(worker.has_gpu for worker in workers)
+        return sorted(workers, key=lambda worker: (not worker.has_gpu, worker.address))
 
-    def _submit(self, job: Job, seat: _Seat) -> Any:
-        return self._client.submit(_relay(job.call), workers=[seat.address], pure=False)
+    def _submit(self, job: Job, worker: _DaskWorker) -> Any:
+        return self._client.submit(_relay(job.call), workers=[worker.address], pure=False)
 
     def _wait(self, futures: list[Any]) -> None:
         deadline = time.monotonic() + POLL_SECONDS
@@ -151,13 +153,13 @@ class Cluster:
         finally:
             future.cancel()
 
-    def _gives_up(self, seats: Sequence[_Seat], idle_seconds: float) -> bool:
+    def _gives_up(self, workers: Sequence[_DaskWorker], idle_seconds: float) -> bool:
         """With nothing running: whether to stop waiting for a worker with a GPU."""
-        if not seats and idle_seconds > self._patience:
+        if not workers and idle_seconds > self._idle_timeout:
             raise ClusterError(
-                f"the cluster at {self._address} has had no workers for {self._patience:g} s"
+                f"the cluster at {self._address} has had no workers for {self._idle_timeout:g} s"
             )
-        if seats and (not self._has_had_gpu or idle_seconds > self._patience):
+        if workers and (not self._has_had_gpu or idle_seconds > self._idle_timeout):
             return True
         time.sleep(POLL_SECONDS)
         return False
@@ -167,9 +169,9 @@ def _declares_gpu(resources: dict[str, float]) -> bool:
     return any(name.casefold() == "gpu" and amount > 0 for name, amount in resources.items())
 
 
-def _opened(reply: bytes | str, seat: _Seat) -> Any:
+def _unpickled(reply: bytes | str, worker: _DaskWorker) -> Any:
     if isinstance(reply, str):
-        raise ClusterError(f"the worker at {seat.address} failed: {reply}")
+        raise ClusterError(f"the worker at {worker.address} failed: {reply}")
     return pickle.loads(reply)
 
 

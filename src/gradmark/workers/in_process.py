@@ -14,12 +14,12 @@ from gradmark.model.op import Op
 from gradmark.project.layout import Project
 from gradmark.tensors.inputs import random_state_kept
 from gradmark.workers.child.case_steps import CaseSteps
-from gradmark.workers.parent.case_runner import Contender
+from gradmark.workers.parent.case_runner import CaseRunner
 from gradmark.workers.protocol import CaseError
 
 
-class InProcessContender(Contender):
-    """Use it within `borrowed_process`. A crash or a hang is the caller's."""
+class InProcessCaseRunner(CaseRunner):
+    """Use it within `process_state_restored`. A crash or a hang is the caller's."""
 
     def __init__(self, op: Op, case: Case, settings: Settings) -> None:
         super().__init__(case, op.implementations[case.implementation].third_party)
@@ -47,8 +47,8 @@ class InProcessContender(Contender):
 
 
 @contextmanager
-def borrowed_process() -> Iterator[None]:
-    """Gives back the caller's thread count, current card, grad mode and random state."""
+def process_state_restored() -> Iterator[None]:
+    """Restores the caller's thread count, current card, grad mode and random state."""
     with ExitStack() as stack:
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         if torch.cuda.is_available():

@@ -58,7 +58,7 @@ class Reply:
 
 
 @dataclass(frozen=True)
-class Assignment:
+class CaseSpec:
     """All that a worker needs to set a case up."""
 
     project: Project
@@ -73,7 +73,7 @@ class Assignment:
 
 @dataclass(frozen=True)
 class Inspection:
-    problem: str | None  # what is wrong with the results
+    mismatch: str | None  # what is wrong with the results
     value_error: float | None
     grad_error: float | None
     switches: Environment

@@ -1,1 +1,1 @@
-"""The gradient checker. The questions that it asks are in `probes`."""
+"""The gradient checker. It runs the probes, and explains and shrinks what they find."""

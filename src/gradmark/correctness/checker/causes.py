@@ -20,11 +20,11 @@ class _Clues:
 
     def again(self, change: Callable[[Tensor], Tensor] = torch.clone) -> Tensor:
         """The tensor at fault, from another call with changed cotangents."""
-        problem, index = self.fault.problem, self.mismatch.position
-        evaluation = self.subject.evaluate(problem, map_cotangents(change, self.fault.cotangents))
+        inputs, index = self.fault.inputs, self.mismatch.position
+        evaluation = self.subject.evaluate(inputs, map_cotangents(change, self.fault.cotangents))
         if self.mismatch.is_gradient:
-            index = len(evaluation.outputs) + problem.differentiated.index(index)
-        return flatten(evaluation, problem)[index]
+            index = len(evaluation.outputs) + inputs.differentiated.index(index)
+        return flatten(evaluation, inputs)[index]
 
 
 def diagnose(subject: Subject, fault: Fault) -> str | None:
@@ -40,8 +40,10 @@ def diagnose(subject: Subject, fault: Fault) -> str | None:
         except (NoEvidenceError, RaisedError):
             continue
     cause = f"a wrong formula in {'backward' if fault.what.is_gradient else 'forward'}"
-    is_small = 0 < max(map(largest, fault.problem.variables)) < 0.1
-    return cause + "; at inputs this small, perhaps a missing or misplaced epsilon" * is_small
+    is_small = 0 < max(map(largest, fault.inputs.variables)) < 0.1
+    if is_small:
+        cause += "; at inputs this small, perhaps a missing or misplaced epsilon"
+    return cause
 
 
 def _are_close(first: Tensor, second: Tensor, share: float = 1e-4) -> bool:
@@ -72,8 +74,8 @@ def _cotangent_misused(clues: _Clues) -> str | None:
     if clues.subject.contract != "surrogate" and not is_linear:
         return "backward is not linear in grad_output, as if it took abs or clipped"
     uniform = map_cotangents(torch.ones_like, clues.fault.cotangents)
-    problem = clues.fault.problem
-    if clues.again(torch.ones_like).any() and not clues.subject.judge(problem, uniform):
+    inputs = clues.fault.inputs
+    if clues.again(torch.ones_like).any() and not clues.subject.judge(inputs, uniform):
         return "backward is right only for a uniform grad_output, which it reduces or misroutes"
     return None
 
@@ -86,7 +88,7 @@ def _from_the_values(clues: _Clues) -> str | None:
         return "an overflow, a 0/0 or a 0 · inf on the way"
     factor = float((actual * expected).sum() / (expected * expected).sum())
     miss = largest(actual - expected)
-    if clues.fault.problem.dtype == torch.float64 and miss < 1e-6 * largest(expected):
+    if clues.fault.inputs.dtype == torch.float64 and miss < 1e-6 * largest(expected):
         return "a step or a constant is only as precise as float32"
     is_a_multiple = actual.numel() > 1 and largest(actual - factor * expected) < 1e-3 * miss
     if is_a_multiple and 1e-6 < abs(factor) < 1e6:  # beyond that, terms have cancelled
@@ -107,8 +109,8 @@ def _from_the_places(clues: _Clues) -> str | None:
     first = int(off.flatten().nonzero().min())
     if first and off.flatten()[first:].double().mean() > 0.9:
         return f"only the last {off.numel() - first:,} elements are off: a tail block or a limit"
-    problem = clues.fault.problem
-    for position, values in zip(problem.differentiated, problem.variables, strict=True):
+    inputs = clues.fault.inputs
+    for position, values in zip(inputs.differentiated, inputs.variables, strict=True):
         for name, seen in (("{}", values), ("|{}|", values.abs())):
             if values.shape != off.shape:
                 break

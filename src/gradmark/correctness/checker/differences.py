@@ -1,4 +1,4 @@
-"""Finite differences that know their own error, and keep quiet at a kink."""
+"""Finite differences with an estimate of their own error, which report nothing at a kink."""
 
 import itertools
 import math
@@ -30,11 +30,11 @@ class _Slope:
 
 
 def contradiction(reference: Reference, precision: torch.dtype = torch.float64) -> Fault | None:
-    """Holds a function's gradient against the differences of its own values."""
+    """Compares a function's gradient with the finite differences of its own values."""
     generator = torch.Generator().manual_seed(reference.seed)
     every = list(range(len(reference.wide.variables)))
     # Last, all together, which keeps the ties between one input and another.
-    for moved in [[index] for index in every] + [every] * (len(every) > 1):
+    for moved in [[index] for index in every] + ([every] if len(every) > 1 else []):
         line = _Line(reference, moved, precision == torch.float64)
         values = line.values
         reach = torch.where(values == 0, largest(values) or 1, values.abs())
@@ -54,8 +54,8 @@ def contradiction(reference: Reference, precision: torch.dtype = torch.float64) 
                 text = line.describe(first, reach)
                 if len(moved) > 1:
                     text = f"together with the others {text}"
-                mismatch = Mismatch(True, reference.problem.differentiated[moved[0]], text)
-                return Fault(mismatch, reference.problem, reference.cotangents)
+                mismatch = Mismatch(True, reference.inputs.differentiated[moved[0]], text)
+                return Fault(mismatch, reference.inputs, reference.cotangents)
     return None
 
 
@@ -65,7 +65,7 @@ class _Line:
     def __init__(self, reference: Reference, moved: list[int], is_fine: bool) -> None:
         self.is_fine = is_fine
         self._reference = reference
-        self._positions = [reference.problem.differentiated[index] for index in moved]
+        self._positions = [reference.inputs.differentiated[index] for index in moved]
         self._variables = [reference.wide.variables[index] for index in moved]
         self.values = torch.cat([variable.reshape(-1) for variable in self._variables])
         gradients = reference.answer[len(reference.evaluation.outputs) :]

@@ -1,4 +1,4 @@
-"""When the reference's answer on a derived input is no evidence against anyone."""
+"""Tells when the reference is too unreliable on a derived input to accuse an implementation."""
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ def require_finite(reference: Reference, usual: Reference) -> None:
     """An op whose own inputs give an infinity somewhere is judged on its other elements."""
     if reference.is_uninformative:
         raise NoEvidenceError("the reference's gradient is not finite")
-    limit = torch.finfo(reference.problem.dtype).max
+    limit = torch.finfo(reference.inputs.dtype).max
     if not _is_within(reference.answer, limit) and _is_within(usual.answer, limit):
         raise NoEvidenceError("the reference is not finite")
 
@@ -23,8 +23,8 @@ def is_unstable(reference: Reference, mismatch: Mismatch) -> bool:
         return False
     index = mismatch.position
     if mismatch.is_gradient:
-        index = len(reference.evaluation.outputs) + reference.problem.differentiated.index(index)
-    size = 4 * torch.finfo(reference.problem.dtype).eps
+        index = len(reference.evaluation.outputs) + reference.inputs.differentiated.index(index)
+    size = 4 * torch.finfo(reference.inputs.dtype).eps
     moved = torch.zeros_like(reference.answer[index])
     for seed in range(3):
         nudged = reference.wide.map_variables(lambda x, s=seed: nudge_keeping_ties(x, size, s))  # type: ignore[misc]
@@ -34,11 +34,11 @@ def is_unstable(reference: Reference, mismatch: Mismatch) -> bool:
     return float((4 * moved[mismatch.off.reshape(-1)] >= error).double().mean()) > 0.75
 
 
-def copes(reference: Reference, usual: Reference, share: float) -> bool:
-    """Whether the reference is right to this share in the problem's dtype, if it runs in that."""
+def is_accurate_in_own_dtype(reference: Reference, usual: Reference, share: float) -> bool:
+    """Whether the reference is right to this share in the case's dtype, if it runs in that."""
     if reference.narrow is None:
         return True
-    narrow = flatten(reference.narrow, reference.problem)
+    narrow = flatten(reference.narrow, reference.inputs)
     return all(
         ((rounded - true).abs() <= share * (max(largest(true), largest(there)) or 1))[
             true.isfinite()
@@ -48,7 +48,7 @@ def copes(reference: Reference, usual: Reference, share: float) -> bool:
 
 
 def is_at_a_pole(reference: Reference, usual: Reference) -> bool:
-    """Whether the answer is huge, as for a matrix that ties have made singular: rounding rules."""
+    """Whether the answer is huge and mostly rounding, as for a matrix that ties made singular."""
     pairs = zip(reference.answer, usual.answer, strict=True)
     return any(largest(here) > 1e6 * (largest(there) or 1) for here, there in pairs)
 

@@ -20,7 +20,7 @@ from gradmark.model.dtypes import dtype_name
 from gradmark.model.errors import describe_exception, is_about_a_wrong_gradient
 from gradmark.model.findings import Finding
 from gradmark.model.records import Status
-from gradmark.tensors.inputs import Problem
+from gradmark.tensors.inputs import Inputs
 
 _STATUS = {"error": Status.WRONG, "warning": Status.SUSPECT, "note": Status.OK}
 _OTHER_SHAPE = "If the op takes no such shape, have its inputs or its reference raise on it."
@@ -33,7 +33,7 @@ class Step:
     description: str
 
 
-class Examination:
+class ProbeRunner:
     """Call `next_step` and `run_step` in turn, or `findings` for them all."""
 
     def __init__(self, subject: Subject, probes: Iterable[str]) -> None:
@@ -89,8 +89,8 @@ class Examination:
     def _run(self, probe: str, trial: Trial) -> Finding | None:
         subject = self._subject
         try:
-            problem = subject.problem(trial.shape, trial.dtype)
-            fault = trial.run(problem)
+            inputs = subject.inputs(trial.shape, trial.dtype)
+            fault = trial.run(inputs)
         except NoEvidenceError:
             return None
         except RaisedError as raised:
@@ -98,7 +98,7 @@ class Examination:
             verb = "declines" if status is Status.OK else "raises"
             text = describe_exception(raised.error).partition("\n")[0]
             return Finding(
-                probe, status, f"{setting(trial, problem)}, {raised.phase} {verb}: {text}"
+                probe, status, f"{setting(trial, inputs)}, {raised.phase} {verb}: {text}"
             )
         if fault is None:
             return None
@@ -106,14 +106,14 @@ class Examination:
         if any((each.probe, each.status) == (probe, status) for each in self._found):
             return None
         cause = fault.cause or trial.cause or diagnose(subject, fault)
-        smallest = self._shrink(trial, problem, fault) if trial.shrinks else fault
+        smallest = self._shrink(trial, inputs, fault) if trial.shrinks else fault
         return Finding(probe, status, write_up(subject, trial, fault, smallest, cause))
 
-    def _shrink(self, trial: Trial, problem: Problem, fault: Fault) -> Fault:
-        for shape in _smaller_shapes(problem.shape or ()):
-            for seed in range(problem.seed, problem.seed + 3):
+    def _shrink(self, trial: Trial, inputs: Inputs, fault: Fault) -> Fault:
+        for shape in _smaller_shapes(inputs.shape or ()):
+            for seed in range(inputs.seed, inputs.seed + 3):
                 with suppress(NoEvidenceError, RaisedError):
-                    smaller = trial.run(self._subject.problem(shape, problem.dtype, seed))
+                    smaller = trial.run(self._subject.inputs(shape, inputs.dtype, seed))
                     if smaller and smaller.severity == fault.severity:
                         return smaller
         return fault

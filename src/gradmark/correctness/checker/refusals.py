@@ -1,4 +1,4 @@
-"""Tells an implementation that declines an input from one that trips over it."""
+"""Tells an implementation that rejects an input on purpose from one that fails on it."""
 
 import dis
 import re

@@ -11,7 +11,7 @@ from gradmark.correctness.checker.subject import Subject
 from gradmark.correctness.checker.trial import NoEvidenceError, RaisedError
 from gradmark.model.case import Shape
 from gradmark.model.op import Op
-from gradmark.tensors.inputs import Problem, bind_params, make_problem
+from gradmark.tensors.inputs import Inputs, bind_params, make_inputs
 
 # The first is not square, fills no vector or block, and has values enough to reach each branch.
 _SHAPES = (
@@ -39,8 +39,8 @@ def subject_for(
 ) -> Subject:
     """Raises `NoEvidenceError` if the op's definition fails, or `RaisedError` if the function."""
 
-    def draw(shape: Shape | None, dtype: torch.dtype, seed: int) -> Problem:
-        return make_problem(op, shape or (), params, dtype, device, seed)
+    def draw(shape: Shape | None, dtype: torch.dtype, seed: int) -> Inputs:
+        return make_inputs(op, shape or (), params, dtype, device, seed)
 
     chosen = op.implementations[implementation]
     function = bind_params(chosen.resolve(), op, params)
@@ -54,8 +54,8 @@ def subject_for(
             shapes = list(dict.fromkeys([shape, *op.shapes]))
             candidate = replace(subject, shapes=shapes, dtypes=dtypes[skipped:])
             try:
-                problem = candidate.problem()
-                candidate.evaluate(problem, candidate.cotangents(problem))
+                inputs = candidate.inputs()
+                candidate.evaluate(inputs, candidate.cotangents(inputs))
             except NoEvidenceError as error:
                 failures.append(error)
             except RaisedError as error:

@@ -19,13 +19,13 @@ from gradmark.tensors.inputs import (
     Call,
     Cotangents,
     Evaluation,
-    Problem,
+    Inputs,
     call_forward,
 )
 
 
 @dataclass(frozen=True)
-class Leniency:
+class ExtraTolerance:
     """Tolerance beyond rounding, for inputs that are far from the op's own."""
 
     relative: float = 0.0  # of the true size
@@ -33,7 +33,7 @@ class Leniency:
     of_usual_gradients: float = 0.0
 
 
-STRICT = Leniency()
+NO_EXTRA_TOLERANCE = ExtraTolerance()
 
 
 @dataclass(frozen=True)
@@ -42,15 +42,15 @@ class Subject:
     reference: Function  # without an oracle: the function itself, on plain copies
     has_oracle: bool
     contract: Contract
-    draw: Callable[[Shape | None, torch.dtype, int], Problem]
+    draw: Callable[[Shape | None, torch.dtype, int], Inputs]
     shapes: Sequence[Shape]  # the usual one first; none if the inputs are fixed
     dtypes: Sequence[torch.dtype]  # the most precise first
     seed: int = 0
     name_of: Callable[[int], str] = field(default="input {}".format)
 
-    def problem(
+    def inputs(
         self, shape: Shape | None = None, dtype: torch.dtype | None = None, seed: int | None = None
-    ) -> Problem:
+    ) -> Inputs:
         if shape is None and self.shapes:
             shape = self.shapes[0]
         with in_definition("inputs"):
@@ -60,53 +60,56 @@ class Subject:
     def is_two_dimensional(self) -> bool:
         return bool(self.shapes) and len(self.shapes[0]) == 2
 
-    def another(self, problem: Problem) -> Problem:
+    def another(self, inputs: Inputs) -> Inputs:
         """The same shapes with other values."""
-        return self.problem(problem.shape, problem.dtype, problem.seed + 1)
+        return self.inputs(inputs.shape, inputs.dtype, inputs.seed + 1)
 
     @cached_property
     def usual(self) -> Reference:
         with in_definition("the reference"):
-            return Reference(self.reference, self.problem(), self.seed)
+            return Reference(self.reference, self.inputs(), self.seed)
 
     @cached_property
     def _usual_sizes(self) -> list[float]:
         return list(map(Tolerance(self.usual).size, range(len(self.usual.answer))))
 
     def oracle(
-        self, problem: Problem, cotangents: Cotangents | None = None, leniency: Leniency = STRICT
+        self,
+        inputs: Inputs,
+        cotangents: Cotangents | None = None,
+        extra: ExtraTolerance = NO_EXTRA_TOLERANCE,
     ) -> Oracle:
         with in_definition("the reference"):
-            reference = Reference(self.reference, problem, problem.seed, cotangents)
+            reference = Reference(self.reference, inputs, inputs.seed, cotangents)
         require_finite(reference, self.usual)
-        if leniency == STRICT:
+        if extra == NO_EXTRA_TOLERANCE:
             return Oracle(reference, self.contract)
         outputs = len(reference.evaluation.outputs)
-        shares = [leniency.of_usual_values] * outputs
-        shares += [leniency.of_usual_gradients] * len(problem.variables)
+        shares = [extra.of_usual_values] * outputs
+        shares += [extra.of_usual_gradients] * len(inputs.variables)
         allowances = [
-            max(leniency.relative * largest(true), share * usual)
+            max(extra.relative * largest(true), share * usual)
             for true, usual, share in zip(reference.answer, self._usual_sizes, shares, strict=True)
         ]
         return Oracle(reference, self.contract, allowances)
 
-    def cotangents(self, problem: Problem) -> Cotangents:
-        return self.oracle(problem).reference.cotangents
+    def cotangents(self, inputs: Inputs) -> Cotangents:
+        return self.oracle(inputs).reference.cotangents
 
-    def forward(self, problem: Problem) -> Call:
+    def forward(self, inputs: Inputs) -> Call:
         with in_implementation("forward"):
-            return call_forward(self.function, problem)
+            return call_forward(self.function, inputs)
 
-    def evaluate(self, problem: Problem, cotangents: Cotangents) -> Evaluation:
-        call = self.forward(problem)
+    def evaluate(self, inputs: Inputs, cotangents: Cotangents) -> Evaluation:
+        call = self.forward(inputs)
         with in_implementation("backward"):
             return call.finish(cotangents)
 
     def compare(self, oracle: Oracle, call: Call) -> Fault | None:
-        """Finish the call, and hold it against the oracle."""
+        """Run the call's backward, and compare the results with the oracle."""
         reference = oracle.reference
         if malformed := oracle.malformed(call.outputs):
-            return Fault(malformed[0], reference.problem)
+            return Fault(malformed[0], reference.inputs)
         with in_implementation("backward"):
             evaluation = call.finish(reference.cotangents)
         return self.compare_results(oracle, evaluation)
@@ -115,15 +118,18 @@ class Subject:
         reference, agreement = oracle.reference, oracle.compare(evaluation)
         for mismatch in agreement.mismatches:
             if not is_unstable(reference, mismatch):
-                return Fault(mismatch, reference.problem, reference.cotangents)
+                return Fault(mismatch, reference.inputs, reference.cotangents)
         return None
 
     def judge(
-        self, problem: Problem, cotangents: Cotangents | None = None, leniency: Leniency = STRICT
+        self,
+        inputs: Inputs,
+        cotangents: Cotangents | None = None,
+        extra: ExtraTolerance = NO_EXTRA_TOLERANCE,
     ) -> Fault | None:
         """Against the reference, or without one against finite differences."""
-        oracle = self.oracle(problem, cotangents, leniency)
-        fault = self.compare(oracle, self.forward(problem))
+        oracle = self.oracle(inputs, cotangents, extra)
+        fault = self.compare(oracle, self.forward(inputs))
         if fault or self.has_oracle or self.contract == "surrogate":
             return fault
         return contradiction(oracle.reference, self.dtypes[0])

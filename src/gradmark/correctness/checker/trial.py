@@ -10,13 +10,13 @@ from gradmark.correctness.oracle import Mismatch
 from gradmark.model.case import Shape
 from gradmark.model.errors import describe_exception
 from gradmark.model.findings import Severity
-from gradmark.tensors.inputs import Cotangents, Problem
+from gradmark.tensors.inputs import Cotangents, Inputs
 
 
 @dataclass(frozen=True)
 class Fault:
     what: str | Mismatch
-    problem: Problem
+    inputs: Inputs
     cotangents: Cotangents = ()
     severity: Severity | None = None  # where it differs from the trial's
     cause: str | None = None
@@ -24,10 +24,10 @@ class Fault:
 
 @dataclass(frozen=True)
 class Trial:
-    """One question. `run` may be asked again with smaller problems, to shrink a failure."""
+    """One test. `run` may be called again with smaller inputs, to shrink a failure."""
 
     label: str  # completes "with ...", or is empty for the op's own inputs
-    run: Callable[[Problem], Fault | None]
+    run: Callable[[Inputs], Fault | None]
     severity: Severity = "error"
     cause: str | None = None  # the likely one, if it fails. None leaves it to be diagnosed
     shape: Shape | None = None  # default: the subject's

@@ -1,4 +1,4 @@
-"""A fault, as a colleague would write it up."""
+"""The text of a finding: the fault, its likely cause, and the smallest failing input."""
 
 from torch import Tensor
 
@@ -7,7 +7,7 @@ from gradmark.correctness.checker.trial import Fault, Trial
 from gradmark.correctness.oracle import Mismatch
 from gradmark.model.case import shape_text
 from gradmark.model.dtypes import dtype_name
-from gradmark.tensors.inputs import Problem
+from gradmark.tensors.inputs import Inputs
 
 MAX_SHOWN = 12  # elements of one tensor
 
@@ -15,23 +15,23 @@ MAX_SHOWN = 12  # elements of one tensor
 def write_up(
     subject: Subject, trial: Trial, fault: Fault, smallest: Fault, cause: str | None
 ) -> str:
-    lines = [f"{setting(trial, fault.problem)}, {_what(subject, fault)}."]
+    lines = [f"{setting(trial, fault.inputs)}, {_what(subject, fault)}."]
     if cause:
         lines.append(f"Likely cause: {cause}.")
     if trial.shrinks:
         again = "" if smallest is fault else f", where {_what(subject, smallest)}"
-        lines.append(f"Smallest failing input found: {_size(smallest.problem)}{again}")
+        lines.append(f"Smallest failing input found: {_size(smallest.inputs)}{again}")
         lines += [f"  {name} = {text}" for name, text in _values(subject, smallest).items() if text]
     return "\n".join(lines)
 
 
-def setting(trial: Trial, problem: Problem) -> str:
-    return f"On {_size(problem)}{f' with {trial.label}' if trial.label else ''}"
+def setting(trial: Trial, inputs: Inputs) -> str:
+    return f"On {_size(inputs)}{f' with {trial.label}' if trial.label else ''}"
 
 
-def _size(problem: Problem) -> str:
-    shape = tuple(problem.variables[0].shape) if problem.shape is None else problem.shape
-    return f"{shape_text(shape)} {dtype_name(problem.dtype)}"
+def _size(inputs: Inputs) -> str:
+    shape = tuple(inputs.variables[0].shape) if inputs.shape is None else inputs.shape
+    return f"{shape_text(shape)} {dtype_name(inputs.dtype)}"
 
 
 def _what(subject: Subject, fault: Fault) -> str:
@@ -39,7 +39,7 @@ def _what(subject: Subject, fault: Fault) -> str:
 
 
 def _values(subject: Subject, fault: Fault) -> dict[str, str | None]:
-    values = {subject.name_of(index): value for index, value in enumerate(fault.problem.arguments)}
+    values = {subject.name_of(index): value for index, value in enumerate(fault.inputs.arguments)}
     for index, cotangent in enumerate(fault.cotangents):
         values[f"grad_output {index}" if len(fault.cotangents) > 1 else "grad_output"] = cotangent
     if isinstance(fault.what, Mismatch):

@@ -7,7 +7,7 @@ from gradmark.correctness.checker.subject import Subject
 from gradmark.correctness.checker.trial import Trial
 
 # In the order in which they run.
-_HOMES = {
+_LOCATIONS = {
     "reference": "agreement:reference_trials",
     "agreement": "agreement:trials",
     "cotangents": "cotangents:trials",
@@ -29,7 +29,7 @@ _HOMES = {
     "compile": "transforms:compile_trials",
 }
 PROBES: dict[str, Callable[[Subject], Iterable[Trial]]] = {
-    name: resolve_name(f"{__name__}.{home}") for name, home in _HOMES.items()
+    name: resolve_name(f"{__name__}.{home}") for name, home in _LOCATIONS.items()
 }
-FIRST = ("reference", "agreement")  # an error in one of these ends the examination
+FIRST = ("reference", "agreement")  # an error in one of these stops the other probes
 DEFAULT = tuple(name for name in PROBES if name != "compile")

@@ -16,7 +16,7 @@ from gradmark.correctness.reference import Reference
 from gradmark.model.op import Function
 from gradmark.tensors.inputs import (
     Cotangents,
-    Problem,
+    Inputs,
     as_outputs,
     call_forward,
     fresh_cotangents,
@@ -27,22 +27,22 @@ from gradmark.tensors.inputs import (
 )
 from gradmark.tensors.transpose import linear_transpose
 
-Push = Callable[[Function, Problem, Cotangents], Sequence[Tensor | None]]
+Push = Callable[[Function, Inputs, Cotangents], Sequence[Tensor | None]]
 _CAUSE = "the JVP and the VJP are different maps, as when each breaks ties in its own way"
 
 
-def _by_forward_mode(function: Function, problem: Problem, tangents: Cotangents) -> Cotangents:
-    arguments = problem.fresh()
+def _by_forward_mode(function: Function, inputs: Inputs, tangents: Cotangents) -> Cotangents:
+    arguments = inputs.fresh()
     with forward_ad.dual_level():
-        for position, tangent in zip(problem.differentiated, tangents, strict=True):
+        for position, tangent in zip(inputs.differentiated, tangents, strict=True):
             primal = arguments[position].detach().contiguous()
             arguments[position] = forward_ad.make_dual(primal, tangent.to(primal))  # type: ignore[union-attr]
-        seed_everything(problem.seed + 2)
+        seed_everything(inputs.seed + 2)
         return tuple(forward_ad.unpack_dual(y).tangent for y in as_outputs(function(*arguments)))
 
 
-def _by_transposing(function: Function, problem: Problem, tangents: Cotangents) -> Cotangents:
-    call = call_forward(function, problem)
+def _by_transposing(function: Function, inputs: Inputs, tangents: Cotangents) -> Cotangents:
+    call = call_forward(function, inputs)
     ends = [output for output in call.outputs if is_floating(output)]
 
     def backward(cotangents: Cotangents) -> Cotangents:
@@ -62,46 +62,46 @@ def _products(first: Sequence[Tensor | None], second: Sequence[Tensor | None]) -
     return torch.cat([torch.zeros(1), *terms])
 
 
-def _gap(push: Push, function: Function, problem: Problem, cotangents: Cotangents) -> str | None:
-    tangents = make_cotangents(problem.variables, problem.dtype, problem.seed + 7)
-    left = _products(push(function, problem, tangents), cotangents)
-    right = _products(call_forward(function, problem).finish(cotangents).gradients, tangents)
+def _gap(push: Push, function: Function, inputs: Inputs, cotangents: Cotangents) -> str | None:
+    tangents = make_cotangents(inputs.variables, inputs.dtype, inputs.seed + 7)
+    left = _products(push(function, inputs, tangents), cotangents)
+    right = _products(call_forward(function, inputs).finish(cotangents).gradients, tangents)
     size = float(left.norm() + right.norm() + 1e-6 * _products(cotangents, cotangents).sum().sqrt())
-    allowed = max(1e-5, 1e4 * torch.finfo(problem.dtype).eps) * size
+    allowed = max(1e-5, 1e4 * torch.finfo(inputs.dtype).eps) * size
     if not abs(float(left.sum() - right.sum())) > allowed:
         return None
     return f"⟨Jt, g⟩ is {float(left.sum()):.6g}, and ⟨t, Jᵀg⟩ is {float(right.sum()):.6g}"
 
 
 def trials(subject: Subject) -> Iterator[Trial]:
-    def cotangents_for(tied: Problem) -> Cotangents:
+    def cotangents_for(tied: Inputs) -> Cotangents:
         reference = subject.oracle(tied).reference
         if is_at_a_pole(reference, subject.usual):
             raise NoEvidenceError("the op has no derivative of any kind here")
         return reference.cotangents
 
-    def run(push: Push, derive: Callable[[Problem], Problem], problem: Problem) -> Fault | None:
-        problem = derive(problem)
-        cotangents = cotangents_for(problem)
+    def run(push: Push, derive: Callable[[Inputs], Inputs], inputs: Inputs) -> Fault | None:
+        inputs = derive(inputs)
+        cotangents = cotangents_for(inputs)
         with in_implementation("forward mode" if push is _by_forward_mode else "a second backward"):
-            gap = _gap(push, subject.function, problem, cotangents)
-        return Fault(gap, problem, cotangents) if gap else None
+            gap = _gap(push, subject.function, inputs, cotangents)
+        return Fault(gap, inputs, cotangents) if gap else None
 
-    def by_differences(problem: Problem) -> Fault | None:
+    def by_differences(inputs: Inputs) -> Fault | None:
         """A tie among constants leaves the op smooth, whichever way it is broken."""
-        tied = DERIVATIONS["ties in the constants too"](problem).with_variables(problem.variables)
+        tied = DERIVATIONS["ties in the constants too"](inputs).with_variables(inputs.variables)
         cotangents = cotangents_for(tied)
         with in_implementation("forward"):
-            return contradiction(Reference(subject.function, tied, problem.seed, cotangents))
+            return contradiction(Reference(subject.function, tied, inputs.seed, cotangents))
 
     if subject.contract == "surrogate":
         return  # its backward need not be linear, nor have anything to do with its forward
-    derivations = {"": lambda problem: problem}
+    derivations = {"": lambda inputs: inputs}
     derivations |= {name: DERIVATIONS[name] for name in ("two-way ties", "multiples of 1/2")}
     for push in (_by_forward_mode, _by_transposing):
         for label, derive in derivations.items():
             yield Trial(label, partial(run, push, derive), "warning", _CAUSE, may_refuse=True)
-    usual = subject.usual.problem
+    usual = subject.usual.inputs
     has_constants = sum(map(is_floating, usual.arguments)) > len(usual.variables)
     if has_constants and usual.dtype == torch.float64 and usual.device.type == "cpu":
         yield Trial("ties in the constants", by_differences, cause=_CAUSE, may_refuse=True)

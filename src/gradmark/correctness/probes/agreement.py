@@ -10,18 +10,18 @@ from gradmark.correctness.checker.precision import single_precision_part
 from gradmark.correctness.checker.subject import Subject
 from gradmark.correctness.checker.trial import Fault, Trial
 from gradmark.correctness.oracle import Mismatch
-from gradmark.tensors.inputs import Problem
+from gradmark.tensors.inputs import Inputs
 
 SHORT_ROWS = (191, 7)  # shorter than a vector, where kernels and compilers take another path
 
 
 def reference_trials(subject: Subject) -> Iterator[Trial]:
-    def run(problem: Problem) -> Fault | None:
-        fault = contradiction(subject.oracle(problem).reference)
+    def run(inputs: Inputs) -> Fault | None:
+        fault = contradiction(subject.oracle(inputs).reference)
         if fault is None or not isinstance(fault.what, Mismatch):
             return None
         what = f"in the reference {fault.what.describe(subject.name_of)}"
-        return Fault(what, problem, fault.cotangents)
+        return Fault(what, inputs, fault.cotangents)
 
     if subject.has_oracle and subject.contract == "exact":
         cause = (
@@ -32,18 +32,18 @@ def reference_trials(subject: Subject) -> Iterator[Trial]:
 
 
 def trials(subject: Subject) -> Iterator[Trial]:
-    def precision(problem: Problem) -> Fault | None:
-        reference = subject.oracle(problem).reference
+    def precision(inputs: Inputs) -> Fault | None:
+        reference = subject.oracle(inputs).reference
         index = single_precision_part(reference)
         if index is None:
             return None
         phase = "forward" if index < len(reference.evaluation.outputs) else "backward"
-        return Fault(f"{phase} ignores a change of 1e-11 in its inputs", problem)
+        return Fault(f"{phase} ignores a change of 1e-11 in its inputs", inputs)
 
-    def afresh(problem: Problem) -> Fault | None:
+    def afresh(inputs: Inputs) -> Fault | None:
         if "torch._dynamo" in sys.modules:
             torch.compiler.reset()  # or a compiled op would only get its code for any shape
-        return subject.judge(problem)
+        return subject.judge(inputs)
 
     for dtype in subject.dtypes:
         if dtype == subject.dtypes[0] or dtype == torch.float32:

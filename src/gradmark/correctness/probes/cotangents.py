@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gradmark.correctness.checker.subject import Subject, map_cotangents
 from gradmark.correctness.checker.trial import Fault, Trial
-from gradmark.tensors.inputs import Problem
+from gradmark.tensors.inputs import Inputs
 
 _NOT_LINEAR = "backward is not linear in grad_output: it clips, thresholds or takes abs"
 
@@ -24,12 +24,12 @@ _PATTERNS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def trials(subject: Subject) -> Iterator[Trial]:
-    def changed(change: Callable[[Tensor], Tensor], problem: Problem) -> Fault | None:
-        return subject.judge(problem, map_cotangents(change, subject.cotangents(problem)))
+    def changed(change: Callable[[Tensor], Tensor], inputs: Inputs) -> Fault | None:
+        return subject.judge(inputs, map_cotangents(change, subject.cotangents(inputs)))
 
-    def alone(kept: int, problem: Problem) -> Fault | None:
-        cotangents = enumerate(subject.cotangents(problem))
-        return subject.judge(problem, tuple(g if i == kept else None for i, g in cotangents))
+    def alone(kept: int, inputs: Inputs) -> Fault | None:
+        cotangents = enumerate(subject.cotangents(inputs))
+        return subject.judge(inputs, tuple(g if i == kept else None for i, g in cotangents))
 
     is_half = subject.dtypes[0].itemsize == 2
     for factor in (-1.0, 16.0) if is_half else (-1.0, 1e3, -1e8, 1e-4, 1e-12):

@@ -2,17 +2,17 @@
 
 from collections.abc import Iterator
 
-from gradmark.correctness.checker.evidence import copes
-from gradmark.correctness.checker.subject import Leniency, Subject
+from gradmark.correctness.checker.evidence import is_accurate_in_own_dtype
+from gradmark.correctness.checker.subject import ExtraTolerance, Subject
 from gradmark.correctness.checker.trial import Fault, NoEvidenceError, Trial
-from gradmark.tensors.inputs import Problem
+from gradmark.tensors.inputs import Inputs
 
 
 def trials(subject: Subject) -> Iterator[Trial]:
-    def in_half_precision(problem: Problem) -> Fault | None:
-        oracle = subject.oracle(problem, leniency=Leniency(0.25, 0.25, 0.25))
-        fault = subject.compare(oracle, subject.forward(problem))
-        if fault and not copes(oracle.reference, subject.usual, 0.05):
+    def in_half_precision(inputs: Inputs) -> Fault | None:
+        oracle = subject.oracle(inputs, extra=ExtraTolerance(0.25, 0.25, 0.25))
+        fault = subject.compare(oracle, subject.forward(inputs))
+        if fault and not is_accurate_in_own_dtype(oracle.reference, subject.usual, 0.05):
             raise NoEvidenceError("the reference cannot cope with this dtype either")
         return fault
 

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from gradmark.correctness.checker.evidence import is_singular
-from gradmark.correctness.checker.subject import Leniency, Subject
+from gradmark.correctness.checker.subject import ExtraTolerance, Subject
 from gradmark.correctness.checker.trial import Fault, NoEvidenceError, Trial
 from gradmark.correctness.probes.scales import is_non_finite
 from gradmark.model.findings import Severity
-from gradmark.tensors.inputs import Problem, is_floating
+from gradmark.tensors.inputs import Inputs, is_floating
 
 
 def _some_zeros(values: Tensor) -> Tensor:
@@ -32,32 +32,32 @@ def repeated(ways: int, values: Tensor) -> Tensor:
     return values
 
 
-def _equal_to_the_first(problem: Problem) -> Problem:
-    first, *others = problem.variables
+def _equal_to_the_first(inputs: Inputs) -> Inputs:
+    first, *others = inputs.variables
     if not any(other.shape == first.shape for other in others):
         raise NoEvidenceError("no two inputs have one shape")
     chosen = (torch.arange(first.numel()) % 2 == 0).view(first.shape)
-    return problem.map_variables(
+    return inputs.map_variables(
         lambda x: torch.where(chosen, first, x) if x.shape == first.shape else x
     )
 
 
-DERIVATIONS: dict[str, Callable[[Problem], Problem]] = {
-    "two-way ties": lambda problem: problem.map_variables(partial(repeated, 2)),
-    "three-way ties": lambda problem: problem.map_variables(partial(repeated, 3)),
-    "exact zeros": lambda problem: problem.map_variables(_some_zeros),
-    "multiples of 1/2": lambda problem: problem.map_variables(_on_a_grid),
+DERIVATIONS: dict[str, Callable[[Inputs], Inputs]] = {
+    "two-way ties": lambda inputs: inputs.map_variables(partial(repeated, 2)),
+    "three-way ties": lambda inputs: inputs.map_variables(partial(repeated, 3)),
+    "exact zeros": lambda inputs: inputs.map_variables(_some_zeros),
+    "multiples of 1/2": lambda inputs: inputs.map_variables(_on_a_grid),
     "ties between inputs": _equal_to_the_first,
-    "ties in the constants too": lambda problem: problem.map_floating(partial(repeated, 2)),
-    "all zeros": lambda problem: problem.map_variables(torch.zeros_like),
+    "ties in the constants too": lambda inputs: inputs.map_floating(partial(repeated, 2)),
+    "all zeros": lambda inputs: inputs.map_variables(torch.zeros_like),
 }
 
 
 def trials(subject: Subject) -> Iterator[Trial]:
-    def run(derive: Callable[[Problem], Problem], problem: Problem) -> Fault | None:
-        tied = derive(problem)
-        # The leniency leaves room for a guard such as 1e-12 under a root.
-        fault = subject.judge(tied, leniency=Leniency(1e-5, 1e-5, 1e-5))
+    def run(derive: Callable[[Inputs], Inputs], inputs: Inputs) -> Fault | None:
+        tied = derive(inputs)
+        # The extra tolerance leaves room for a guard such as 1e-12 under a root.
+        fault = subject.judge(tied, extra=ExtraTolerance(1e-5, 1e-5, 1e-5))
         if fault is None:
             return None
         if subject.contract == "exact" and is_singular(
@@ -71,8 +71,8 @@ def trials(subject: Subject) -> Iterator[Trial]:
     cause = "gradient is lost or doubled at a tie or a kink: no valid subgradient gives this"
     if subject.contract != "exact":
         cause = f"its choice at a tie or a kink is not the reference's, as {subject.contract} asks"
-    problem = subject.usual.problem
-    has_constants = sum(map(is_floating, problem.arguments)) > len(problem.variables)
+    inputs = subject.usual.inputs
+    has_constants = sum(map(is_floating, inputs.arguments)) > len(inputs.variables)
     for label, derive in DERIVATIONS.items():
         if has_constants or "constants" not in label:
             severity: Severity = "warning" if label == "all zeros" else "error"

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gradmark.correctness.checker.subject import Subject, map_cotangents
 from gradmark.correctness.checker.trial import Fault, NoEvidenceError, Trial
-from gradmark.tensors.inputs import Problem
+from gradmark.tensors.inputs import Inputs
 
 Layout = Callable[[Tensor], Tensor]
 
@@ -42,26 +42,26 @@ _LAYOUTS = {"transposed": _transposed, "sliced": _sliced, "padded": _padded, "ex
 
 
 def trials(subject: Subject) -> Iterator[Trial]:
-    def of_inputs(layout: Layout, positions: list[int], problem: Problem) -> Fault | None:
-        plain = problem
+    def of_inputs(layout: Layout, positions: list[int], inputs: Inputs) -> Fault | None:
+        plain = inputs
         for position in positions:
-            problem = problem.with_argument(position, layout(problem.arguments[position]))
-            plain = plain.with_argument(position, problem.arguments[position].contiguous())
+            inputs = inputs.with_argument(position, layout(inputs.arguments[position]))
+            plain = plain.with_argument(position, inputs.arguments[position].contiguous())
         oracle = subject.oracle(plain)
-        fault = subject.compare(oracle, subject.forward(problem))
+        fault = subject.compare(oracle, subject.forward(inputs))
         if fault and subject.compare(oracle, subject.forward(plain)):
             raise NoEvidenceError("the values are to blame, not their layout")
         return fault
 
-    def of_cotangents(layout: Layout, problem: Problem) -> Fault | None:
-        strided = map_cotangents(layout, subject.cotangents(problem))
-        oracle = subject.oracle(problem, map_cotangents(Tensor.contiguous, strided))
-        fault = subject.compare_results(oracle, subject.evaluate(problem, strided))
-        if fault and subject.compare(oracle, subject.forward(problem)):
+    def of_cotangents(layout: Layout, inputs: Inputs) -> Fault | None:
+        strided = map_cotangents(layout, subject.cotangents(inputs))
+        oracle = subject.oracle(inputs, map_cotangents(Tensor.contiguous, strided))
+        fault = subject.compare_results(oracle, subject.evaluate(inputs, strided))
+        if fault and subject.compare(oracle, subject.forward(inputs)):
             raise NoEvidenceError("the values are to blame, not their layout")
         return fault
 
-    arguments = subject.usual.problem.arguments
+    arguments = subject.usual.inputs.arguments
     tensors = [position for position, value in enumerate(arguments) if isinstance(value, Tensor)]
     cause = "it reads memory as if the input were contiguous"
     for name, layout in _LAYOUTS.items():

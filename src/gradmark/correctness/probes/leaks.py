@@ -8,7 +8,7 @@ import torch
 
 from gradmark.correctness.checker.subject import Subject
 from gradmark.correctness.checker.trial import Fault, NoEvidenceError, Trial
-from gradmark.tensors.inputs import Problem
+from gradmark.tensors.inputs import Inputs
 
 # Only growth in every one of these runs of calls counts, so that a bounded cache can fill up.
 CALLS = (2, 4, 8, 16, 32, 80, 160)
@@ -20,17 +20,17 @@ class _HeapFigures(ctypes.Structure):
 
 
 def trials(subject: Subject) -> Iterator[Trial]:
-    def run(problem: Problem) -> Fault | None:
-        cotangents = subject.cotangents(problem)
-        before = _live_bytes(problem.device)
+    def run(inputs: Inputs) -> Fault | None:
+        cotangents = subject.cotangents(inputs)
+        before = _live_bytes(inputs.device)
         for calls in CALLS:
             for _ in range(calls):
-                subject.evaluate(problem, cotangents)
-            after = _live_bytes(problem.device)
+                subject.evaluate(inputs, cotangents)
+            after = _live_bytes(inputs.device)
             growth, before = (after - before) / calls, after
             if growth < MIN_BYTES_PER_CALL:
                 return None
-        return Fault(f"each call keeps {growth:,.0f} bytes after backward", problem)
+        return Fault(f"each call keeps {growth:,.0f} bytes after backward", inputs)
 
     cause = "tensors are kept in a global, in an unbounded cache, or in a cycle through ctx"
     yield Trial(f"{sum(CALLS)} calls", run, "warning", cause, shrinks=False)

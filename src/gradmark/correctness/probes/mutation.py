@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gradmark.correctness.checker.subject import Subject
 from gradmark.correctness.checker.trial import Fault, RaisedError, Trial, in_implementation
-from gradmark.tensors.inputs import Problem, call_forward, fresh_cotangents, pull_back
+from gradmark.tensors.inputs import Inputs, call_forward, fresh_cotangents, pull_back
 
 
 def first_changed(before: Sequence[Any], after: Sequence[Any]) -> int | None:
@@ -24,31 +24,31 @@ def first_changed(before: Sequence[Any], after: Sequence[Any]) -> int | None:
 
 
 def trials(subject: Subject) -> Iterator[Trial]:
-    def snapshots(problem: Problem) -> Fault | None:
-        cotangents = subject.cotangents(problem)
-        call = subject.forward(problem)
-        if (index := first_changed(problem.arguments, call.arguments)) is not None:
-            wide = problem.for_reference()
+    def snapshots(inputs: Inputs) -> Fault | None:
+        cotangents = subject.cotangents(inputs)
+        call = subject.forward(inputs)
+        if (index := first_changed(inputs.arguments, call.arguments)) is not None:
+            wide = inputs.for_reference()
             intended = first_changed(
                 wide.arguments, call_forward(subject.reference, wide).arguments
             )
             if intended != index or not subject.has_oracle:
-                return Fault(f"forward overwrites {subject.name_of(index)}", problem)
+                return Fault(f"forward overwrites {subject.name_of(index)}", inputs)
         arguments = [x.detach().clone() if isinstance(x, Tensor) else x for x in call.arguments]
         outputs = [output.detach().clone() for output in call.outputs]
         seeds = fresh_cotangents(cotangents, call.outputs)
         with in_implementation("backward"):
             pull_back(call.outputs, call.variables, seeds)
         if first_changed(cotangents, seeds) is not None:
-            return Fault("backward overwrites grad_output, which other nodes may share", problem)
+            return Fault("backward overwrites grad_output, which other nodes may share", inputs)
         if (index := first_changed(arguments, call.arguments)) is not None:
-            return Fault(f"backward overwrites {subject.name_of(index)}", problem)
+            return Fault(f"backward overwrites {subject.name_of(index)}", inputs)
         if (index := first_changed(outputs, call.outputs)) is not None:
-            return Fault(f"backward overwrites output {index}", problem)
+            return Fault(f"backward overwrites output {index}", inputs)
         return None
 
-    def twice(problem: Problem) -> Fault | None:
-        oracle, call = subject.oracle(problem), subject.forward(problem)
+    def twice(inputs: Inputs) -> Fault | None:
+        oracle, call = subject.oracle(inputs), subject.forward(inputs)
         with in_implementation("backward"):
             call.finish(oracle.reference.cotangents, retain_graph=True)
         try:
@@ -56,7 +56,7 @@ def trials(subject: Subject) -> Iterator[Trial]:
         except RaisedError as raised:
             if "modified by an inplace operation" not in str(raised.error):
                 raise
-            return Fault("the second raises, because a saved tensor has changed", problem)
+            return Fault("the second raises, because a saved tensor has changed", inputs)
 
     yield Trial("", snapshots, cause="an in-place operation on a tensor that it does not own")
     cause = "backward overwrites what forward saved"

@@ -11,7 +11,7 @@ import torch
 from gradmark.correctness.checker.subject import Subject
 from gradmark.correctness.checker.trial import Fault, Trial
 from gradmark.system.hardware import has_glibc
-from gradmark.tensors.inputs import Problem
+from gradmark.tensors.inputs import Inputs
 
 REPEATS = 12
 _M_PERTURB = -6
@@ -19,11 +19,11 @@ _ALL_ONES = 0x100  # malloc fills with the low byte's complement, and all ones i
 
 
 def trials(subject: Subject) -> Iterator[Trial]:
-    def run(problem: Problem) -> Fault | None:
+    def run(inputs: Inputs) -> Fault | None:
         for repeat in range(REPEATS):
-            reseeded = replace(problem, seed=problem.seed + repeat)
+            reseeded = replace(inputs, seed=inputs.seed + repeat)
             oracle = subject.oracle(reseeded)
-            with _dirty_allocator(problem):
+            with _dirty_allocator(inputs):
                 evaluation = subject.evaluate(reseeded, oracle.reference.cotangents)
             if fault := subject.compare_results(oracle, evaluation):
                 return fault
@@ -34,9 +34,9 @@ def trials(subject: Subject) -> Iterator[Trial]:
 
 
 @contextmanager
-def _dirty_allocator(problem: Problem) -> Iterator[None]:
+def _dirty_allocator(inputs: Inputs) -> Iterator[None]:
     # Freed blocks of the right sizes, for the allocators that cache them.
-    litter = [torch.full_like(x, math.nan, device=problem.device) for x in problem.variables * 8]
+    litter = [torch.full_like(x, math.nan, device=inputs.device) for x in inputs.variables * 8]
     del litter
     if has_glibc():
         ctypes.CDLL(None).mallopt(_M_PERTURB, _ALL_ONES)

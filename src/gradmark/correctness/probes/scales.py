@@ -6,11 +6,11 @@ from functools import partial
 
 import torch
 
-from gradmark.correctness.checker.evidence import copes
-from gradmark.correctness.checker.subject import Leniency, Subject
+from gradmark.correctness.checker.evidence import is_accurate_in_own_dtype
+from gradmark.correctness.checker.subject import ExtraTolerance, Subject
 from gradmark.correctness.checker.trial import Fault, NoEvidenceError, Trial
 from gradmark.correctness.oracle import Mismatch
-from gradmark.tensors.inputs import Problem
+from gradmark.tensors.inputs import Inputs
 
 _OVERFLOW = "an intermediate overflows or cancels, which the reference avoids in the same dtype"
 
@@ -26,17 +26,17 @@ def trials(subject: Subject) -> Iterator[Trial]:
     """In the most precise dtype, where rounding cannot be mistaken for a wrong formula."""
     is_double = subject.dtypes[0] == torch.float64
 
-    def run(factor: float, positions: tuple[int, ...], problem: Problem) -> Fault | None:
+    def run(factor: float, positions: tuple[int, ...], inputs: Inputs) -> Fault | None:
         for position in positions:
-            problem = problem.with_argument(position, problem.arguments[position] * factor)
+            inputs = inputs.with_argument(position, inputs.arguments[position] * factor)
         # Room for a series that is cut short, and for a guard such as 1e-12 in a denominator.
-        leniency = Leniency(1e-6, 1e-7, 1e-7) if is_double else Leniency(1e-3, 1e-4, 1e-4)
-        fault = subject.judge(problem, leniency=leniency)
+        extra = ExtraTolerance(1e-6, 1e-7, 1e-7) if is_double else ExtraTolerance(1e-3, 1e-4, 1e-4)
+        fault = subject.judge(inputs, extra=extra)
         if fault and is_non_finite(fault):
             return None  # left to the stability probe
         return fault
 
-    every = subject.usual.problem.differentiated
+    every = subject.usual.inputs.differentiated
     for factor in (3, 10, 0.1, 30, 0.01, 100):
         yield Trial(f"inputs times {factor:g}", partial(run, factor, every))
     for position in every[:4] if len(every) > 1 else ():
@@ -48,31 +48,33 @@ def trials(subject: Subject) -> Iterator[Trial]:
 
 
 def stability_trials(subject: Subject) -> Iterator[Trial]:
-    """In float32. Only a gross error counts, and only where the reference copes in float32."""
+    """In float32. Only a gross error counts, and only if the reference is accurate there."""
     dtype = torch.float32 if torch.float32 in subject.dtypes else subject.dtypes[0]
 
-    def run(factor: float, shift: float, moved: tuple[int, ...], problem: Problem) -> Fault | None:
+    def run(factor: float, shift: float, moved: tuple[int, ...], inputs: Inputs) -> Fault | None:
         for position in moved:
-            values = problem.arguments[position]
+            values = inputs.arguments[position]
             if shift < 0 and (values >= 0).all():
                 raise NoEvidenceError("an input that is never negative may have that as its domain")
-            problem = problem.with_argument(position, values * factor + shift)
+            inputs = inputs.with_argument(position, values * factor + shift)
         # A gradient that saturates keeps the rounding of its terms, which grow with the inputs.
-        leniency = Leniency(1e-2, 1e-4 * min(factor, 1), max(1e-2, 1e-4 * factor**2, 1e-5 * shift))
-        oracle = subject.oracle(problem, leniency=leniency)
-        fault = subject.compare(oracle, subject.forward(problem))
+        extra = ExtraTolerance(
+            1e-2, 1e-4 * min(factor, 1), max(1e-2, 1e-4 * factor**2, 1e-5 * shift)
+        )
+        oracle = subject.oracle(inputs, extra=extra)
+        fault = subject.compare(oracle, subject.forward(inputs))
         is_gradient = fault and isinstance(fault.what, Mismatch) and fault.what.is_gradient
         if is_gradient and shift and len(moved) > 1:
             raise NoEvidenceError("products of shifted inputs swamp the gradient of a sound op")
         if fault and not subject.has_oracle and not is_non_finite(fault):
             raise NoEvidenceError("nothing shows that a better formula exists")
-        if fault and not copes(oracle.reference, subject.usual, 1e-3):
+        if fault and not is_accurate_in_own_dtype(oracle.reference, subject.usual, 1e-3):
             raise NoEvidenceError("the reference fails in this dtype too")
         return fault and replace(fault, cause=_OVERFLOW)
 
     if dtype.itemsize == 2:
         return
-    every = subject.usual.problem.differentiated
+    every = subject.usual.inputs.differentiated
     for factor in (30, 100, 1e3, 1e-3, 1e-6):
         label = f"inputs times {factor:g}"
         yield Trial(label, partial(run, factor, 0, every), "warning", dtype=dtype)

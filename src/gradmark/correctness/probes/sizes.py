@@ -9,11 +9,11 @@ import torch
 from gradmark.correctness.checker.subject import Subject
 from gradmark.correctness.checker.trial import Fault, Trial
 from gradmark.model.case import Shape
-from gradmark.tensors.inputs import Problem
+from gradmark.tensors.inputs import Inputs
 
 # A climb stops at the first size that takes this much CPU time, as the cost may be cubic.
-PATIENCE_S = 0.04
-PATIENCE_WHILE_SMALL_S = 0.25
+MAX_CPU_S = 0.04
+MAX_CPU_WHILE_SMALL_S = 0.25
 SMALL = 2**13  # elements
 MAX_ELEMENTS = 2**21
 
@@ -24,18 +24,18 @@ def trials(subject: Subject) -> Iterator[Trial]:
     usual, *examples = subject.shapes
     costs = [0.0]
 
-    def run(problem: Problem) -> Fault | None:
+    def run(inputs: Inputs) -> Fault | None:
         start = time.thread_time()
         try:
-            return subject.judge(problem)
+            return subject.judge(inputs)
         finally:
             costs.append(time.thread_time() - start)
 
-    def threaded(problem: Problem) -> Fault | None:
-        oracle, threads = subject.oracle(problem), torch.get_num_threads()
+    def threaded(inputs: Inputs) -> Fault | None:
+        oracle, threads = subject.oracle(inputs), torch.get_num_threads()
         torch.set_num_threads(2)
         try:
-            evaluation = subject.evaluate(problem, oracle.reference.cotangents)
+            evaluation = subject.evaluate(inputs, oracle.reference.cotangents)
         finally:
             torch.set_num_threads(threads)
         return subject.compare_results(oracle, evaluation)
@@ -44,11 +44,11 @@ def trials(subject: Subject) -> Iterator[Trial]:
         for shape in shapes:
             if math.prod(shape) > MAX_ELEMENTS:
                 return
-            patience = PATIENCE_WHILE_SMALL_S if math.prod(shape) < SMALL else PATIENCE_S
+            max_cpu_s = MAX_CPU_WHILE_SMALL_S if math.prod(shape) < SMALL else MAX_CPU_S
             yield Trial("", run, shape=shape)
-            if costs[-1] > max(patience, 8 * costs[-2]):
+            if costs[-1] > max(max_cpu_s, 8 * costs[-2]):
                 yield Trial("", run, shape=shape)  # such a leap may have been a compilation
-            if costs[-1] > patience:
+            if costs[-1] > max_cpu_s:
                 return
             if shape[-2:] == (257, 259):  # large enough for work to be shared out
                 yield Trial("two threads", threaded, cause="a race", shape=shape, shrinks=False)

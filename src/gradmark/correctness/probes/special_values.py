@@ -10,18 +10,18 @@ from gradmark.correctness.checker.subject import Subject
 from gradmark.correctness.checker.trial import Fault, NoEvidenceError, Trial
 from gradmark.correctness.oracle import Mismatch
 from gradmark.correctness.reference import Reference, flatten, largest
-from gradmark.tensors.inputs import Problem
+from gradmark.tensors.inputs import Inputs
 
 _CAUSE = "rows share a value, such as a global maximum, or a mask is applied by multiplying"
 
 
 def trials(subject: Subject) -> Iterator[Trial]:
-    def run(position: int, special: float, problem: Problem) -> Fault | None:
-        reference = subject.oracle(problem).reference
+    def run(position: int, special: float, inputs: Inputs) -> Fault | None:
+        reference = subject.oracle(inputs).reference
         unrelated = _unrelated(reference, position, special)
-        spoilt = _planted(problem, position, special)
-        clean = flatten(subject.evaluate(problem, reference.cotangents), problem)
-        actual = flatten(subject.evaluate(spoilt, reference.cotangents), problem)
+        spoilt = _planted(inputs, position, special)
+        clean = flatten(subject.evaluate(inputs, reference.cotangents), inputs)
+        actual = flatten(subject.evaluate(spoilt, reference.cotangents), inputs)
         outputs = len(reference.evaluation.outputs)
         for index, (before, after) in enumerate(zip(clean, actual, strict=True)):
             leaked = unrelated[index] & ~((after - before).abs() <= 1e-2 * largest(before))
@@ -32,23 +32,23 @@ def trials(subject: Subject) -> Iterator[Trial]:
                     f"expected {float(before[first]):.5g}, got {float(after[first]):.5g}"
                 )
                 is_gradient = index >= outputs
-                place = problem.differentiated[index - outputs] if is_gradient else index
+                place = inputs.differentiated[index - outputs] if is_gradient else index
                 return Fault(Mismatch(is_gradient, place, text), spoilt)
         return None
 
-    problem = subject.usual.problem
-    for position in problem.differentiated[:3]:
-        for special in (math.nan, math.inf, -math.inf) if problem.arguments[position].ndim else ():
+    inputs = subject.usual.inputs
+    for position in inputs.differentiated[:3]:
+        for special in (math.nan, math.inf, -math.inf) if inputs.arguments[position].ndim else ():
             label = f"one {special} in {subject.name_of(position)}"
             yield Trial(label, partial(run, position, special), "warning", _CAUSE, may_refuse=True)
 
 
-def _planted(problem: Problem, position: int, special: float) -> Problem:
-    values = problem.arguments[position].clone()
+def _planted(inputs: Inputs, position: int, special: float) -> Inputs:
+    values = inputs.arguments[position].clone()
     if not values.numel():
         raise NoEvidenceError("there is nowhere to put it")
     values[tuple(size // 2 for size in values.shape)] = special
-    return problem.with_argument(position, values)
+    return inputs.with_argument(position, values)
 
 
 def _unrelated(reference: Reference, position: int, special: float) -> list[Tensor]:

@@ -1,4 +1,4 @@
-"""One call must leave nothing behind that another can meet."""
+"""A call must leave no state behind that changes another call."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -9,30 +9,30 @@ from torch import Tensor
 from gradmark.correctness.checker.subject import Subject
 from gradmark.correctness.checker.trial import Fault, NoEvidenceError, Trial, in_implementation
 from gradmark.correctness.probes.mutation import first_changed
-from gradmark.tensors.inputs import Problem, as_outputs, seed_everything
+from gradmark.tensors.inputs import Inputs, as_outputs, seed_everything
 
 
 def trials(subject: Subject) -> Iterator[Trial]:
-    def interleaved(problem: Problem) -> Fault | None:
-        other = subject.another(problem)
-        oracles = subject.oracle(problem), subject.oracle(other)
-        calls = subject.forward(problem), subject.forward(other)
+    def interleaved(inputs: Inputs) -> Fault | None:
+        other = subject.another(inputs)
+        oracles = subject.oracle(inputs), subject.oracle(other)
+        calls = subject.forward(inputs), subject.forward(other)
         return subject.compare(oracles[0], calls[0]) or subject.compare(oracles[1], calls[1])
 
-    def results_survive(problem: Problem) -> Fault | None:
-        other = subject.another(problem)
-        gradients = subject.evaluate(problem, subject.cotangents(problem)).gradients
+    def results_survive(inputs: Inputs) -> Fault | None:
+        other = subject.another(inputs)
+        gradients = subject.evaluate(inputs, subject.cotangents(inputs)).gradients
         kept = [None if each is None else each.clone() for each in gradients]
         subject.evaluate(other, subject.cotangents(other))
         if first_changed(kept, gradients) is None:
             return None
-        return Fault("a gradient that was returned earlier changes", problem)
+        return Fault("a gradient that was returned earlier changes", inputs)
 
-    def refilled(problem: Problem) -> Fault | None:
-        other = subject.another(problem)
-        oracle, call = subject.oracle(other), subject.forward(problem)
+    def refilled(inputs: Inputs) -> Fault | None:
+        other = subject.another(inputs)
+        oracle, call = subject.oracle(other), subject.forward(inputs)
         with in_implementation("backward"):
-            call.finish(subject.cotangents(problem))
+            call.finish(subject.cotangents(inputs))
         for tensor, values in zip(call.arguments, other.arguments, strict=True):
             if isinstance(tensor, Tensor) and tensor.shape == values.shape:
                 if 0 in tensor.stride():

@@ -9,30 +9,30 @@ import torch
 
 from gradmark.correctness.checker.subject import Subject
 from gradmark.correctness.checker.trial import Fault, Trial
-from gradmark.tensors.inputs import Evaluation, Problem
+from gradmark.tensors.inputs import Evaluation, Inputs
 
 MAX_VARIED = 8
 
 
 def trials(subject: Subject) -> Iterator[Trial]:
-    every = subject.usual.problem.differentiated
+    every = subject.usual.inputs.differentiated
 
     def with_every_gradient(*arguments: Any) -> Any:
         for position in every:
             arguments[position].requires_grad_()
         return subject.reference(*arguments)
 
-    judge = replace(subject, reference=with_every_gradient)
+    full = replace(subject, reference=with_every_gradient)
 
-    def only(subset: tuple[int, ...], problem: Problem) -> Fault | None:
-        problem = replace(problem, differentiated=subset)
-        return subject.compare(judge.oracle(problem), subject.forward(problem))
+    def only(subset: tuple[int, ...], inputs: Inputs) -> Fault | None:
+        inputs = replace(inputs, differentiated=subset)
+        return subject.compare(full.oracle(inputs), subject.forward(inputs))
 
-    def none(problem: Problem) -> Fault | None:
-        oracle = subject.oracle(problem)
-        call = subject.through(torch.no_grad()).forward(replace(problem, differentiated=()))
+    def none(inputs: Inputs) -> Fault | None:
+        oracle = subject.oracle(inputs)
+        call = subject.through(torch.no_grad()).forward(replace(inputs, differentiated=()))
         if malformed := oracle.malformed(call.outputs):
-            return Fault(malformed[0], problem)
+            return Fault(malformed[0], inputs)
         gradients = oracle.reference.evaluation.gradients
         return subject.compare_results(oracle, Evaluation(call.outputs, gradients))
 

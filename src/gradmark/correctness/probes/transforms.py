@@ -14,7 +14,7 @@ from gradmark.model.case import Shape
 from gradmark.model.op import Function
 from gradmark.tensors.inputs import (
     Evaluation,
-    Problem,
+    Inputs,
     as_outputs,
     fresh_cotangents,
     seed_everything,
@@ -22,11 +22,11 @@ from gradmark.tensors.inputs import (
 
 
 def trials(subject: Subject) -> Iterator[Trial]:
-    def vmapped(dim: int, problem: Problem) -> Fault | None:
-        """The problem is the middle one of a batch of three."""
-        neighbours = subject.another(problem).fresh()
-        batched = problem.differentiated
-        if any(neighbours[each].shape != problem.arguments[each].shape for each in batched):
+    def vmapped(dim: int, inputs: Inputs) -> Fault | None:
+        """The inputs are the middle one of a batch of three."""
+        neighbours = subject.another(inputs).fresh()
+        batched = inputs.differentiated
+        if any(neighbours[each].shape != inputs.arguments[each].shape for each in batched):
             raise NoEvidenceError("the inputs' shapes are random")
         dims = tuple(dim if each in batched else None for each in range(len(neighbours)))
 
@@ -40,12 +40,10 @@ def trials(subject: Subject) -> Iterator[Trial]:
 
             return call
 
-        return subject.compare(
-            subject.oracle(problem), subject.through(in_a_batch).forward(problem)
-        )
+        return subject.compare(subject.oracle(inputs), subject.through(in_a_batch).forward(inputs))
 
-    def functional(problem: Problem) -> Fault | None:
-        oracle, arguments = subject.oracle(problem), problem.fresh()
+    def functional(inputs: Inputs) -> Fault | None:
+        oracle, arguments = subject.oracle(inputs), inputs.fresh()
 
         def loss(*arguments: Any) -> tuple[Tensor, tuple[Tensor, ...]]:
             outputs = as_outputs(subject.function(*arguments))
@@ -53,9 +51,9 @@ def trials(subject: Subject) -> Iterator[Trial]:
             terms = [(y * g).sum() for y, g in zip(outputs, seeds, strict=True) if g is not None]
             return torch.stack(terms).sum(), outputs
 
-        seed_everything(problem.seed + 2)
+        seed_everything(inputs.seed + 2)
         with in_implementation("torch.func.grad"):
-            gradients, outputs = torch.func.grad(loss, problem.differentiated, True)(*arguments)
+            gradients, outputs = torch.func.grad(loss, inputs.differentiated, True)(*arguments)
         return subject.compare_results(oracle, Evaluation(outputs, gradients))
 
     cause = "its vmap rule mixes up the batch dimension with another"
@@ -67,13 +65,13 @@ def trials(subject: Subject) -> Iterator[Trial]:
 
 
 def compile_trials(subject: Subject) -> Iterator[Trial]:
-    def run(problem: Problem) -> Fault | None:
-        oracle = subject.oracle(problem)
+    def run(inputs: Inputs) -> Fault | None:
+        oracle = subject.oracle(inputs)
         from torch._inductor import config
 
         torch.compiler.reset()
         with config.patch(fallback_random=True):  # the same draws as eager
-            return subject.compare(oracle, subject.through(torch.compile).forward(problem))
+            return subject.compare(oracle, subject.through(torch.compile).forward(inputs))
 
     cause = "the compiler changes the result, or the code takes another path while it is traced"
     dtype = torch.float32 if torch.float32 in subject.dtypes else subject.dtypes[0]

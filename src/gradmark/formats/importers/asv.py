@@ -18,11 +18,11 @@ from pydantic import BaseModel, BeforeValidator, TypeAdapter
 from gradmark.formats.importers.documents import (
     MAX_RESULTS,
     ForeignRun,
+    disambiguate,
     facts,
     foreign_case,
     measured,
     read_json,
-    told_apart,
 )
 from gradmark.model.records import Measurement
 
@@ -149,7 +149,7 @@ def _measurements(
         for x in itertools.product(*axes)
     )
     found = [measured(case, x, is_size, TOOL) for case, x in zip(cases, values, strict=True)]
-    return told_apart(found, ["same repr"] * count)
+    return disambiguate(found, ["same repr"] * count)
 
 
 def _value(text: object) -> object:

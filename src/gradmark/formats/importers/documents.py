@@ -85,7 +85,7 @@ def measured(case: Case, value: float | None, is_size: bool, tool: str) -> Measu
     return Measurement(case, Status.OK, reported_s=value)
 
 
-def told_apart(measurements: Sequence[Measurement], ids: Sequence[str]) -> list[Measurement]:
+def disambiguate(measurements: Sequence[Measurement], ids: Sequence[str]) -> list[Measurement]:
     """Results whose values make the same case get their ids as one more param."""
     counts, seen = Counter(each.case for each in measurements), Counter[tuple[Case, str]]()
     result = []

@@ -12,10 +12,10 @@ from pydantic import BaseModel, Field, FiniteFloat
 from gradmark.formats.importers.documents import (
     MAX_RESULTS,
     ForeignRun,
+    disambiguate,
     facts,
     foreign_case,
     measured,
-    told_apart,
 )
 from gradmark.model.case import Case
 from gradmark.model.records import Measurement
@@ -89,7 +89,7 @@ def read(document: Mapping[str, Any], path: Path) -> list[ForeignRun] | None:
             revision if is_known else None,
             bool(commit.get("dirty")) if is_known else None,
             environment,
-            told_apart(found, [_test_and_id(each)[1] for each in file.benchmarks]),
+            disambiguate(found, [_test_and_id(each)[1] for each in file.benchmarks]),
         )
     ]
 

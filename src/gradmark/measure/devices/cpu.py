@@ -10,7 +10,7 @@ from gradmark.model.records import Environment, MemoryUse
 class Cpu:
     """It is always there and never has work queued, and every run describes it anyway."""
 
-    def obstacle(self) -> None:
+    def skip_reason(self) -> None:
         return None
 
     def describe(self) -> Environment:

@@ -22,7 +22,7 @@ class Cuda:
         """`cuda` is `torch.cuda`."""
         self._cuda, self._index, self._flush_l2 = cuda, index, flush_l2
 
-    def obstacle(self) -> str | None:
+    def skip_reason(self) -> str | None:
         if reason := absence(self._cuda, "cuda", self._index):
             return reason
         try:

@@ -23,7 +23,7 @@ class HostTimed:
     kind: str
     index: int | None
 
-    def obstacle(self) -> str | None:
+    def skip_reason(self) -> str | None:
         return absence(torch.get_device_module(self.kind), self.kind, self.index)
 
     def describe(self) -> Environment:

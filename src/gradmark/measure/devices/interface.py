@@ -27,7 +27,7 @@ class Sample(NamedTuple):
 class Device(Protocol):
     """Making one touches no driver. Only workers call its methods."""
 
-    def obstacle(self) -> str | None:
+    def skip_reason(self) -> str | None:
         """Why it cannot be used, if it cannot."""
 
     def describe(self) -> Environment:

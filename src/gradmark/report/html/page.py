@@ -62,7 +62,7 @@ def to_html(report: Report) -> str:
         concerns=found,
         headline=headline,
         is_fine=headline == digest.ALL_WELL,
-        champions=digest.champions(report),
+        fastest=digest.winners_at_largest_size(report),
         devices=digest.device_rows(report),
         machines=report.machines if len({*report.machines.values()}) > 1 else {},
         tally=wording.tally_statuses((each.status for each in report.measurements), "case"),

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from gradmark.model.comparisons import (
     Comparison,
-    Contrast,
+    ComparisonSet,
     Verdict,
     by_case,
 )
@@ -15,13 +15,13 @@ from gradmark.report.wording import change_lines, tally_verdicts, verdict_text, 
 STYLES = {Verdict.REGRESSED: "bold red", Verdict.IMPROVED: "green", Verdict.INCONCLUSIVE: "yellow"}
 
 
-def show_contrast(contrast: Contrast) -> None:
-    say((f"{contrast.old} → {contrast.new}", "bold"))
-    for line in change_lines(contrast.environment_changes):
+def show_comparison_set(compared: ComparisonSet) -> None:
+    say((f"{compared.old} → {compared.new}", "bold"))
+    for line in change_lines(compared.environment_changes):
         say(f"  {line}")
     say()
-    show_comparisons(contrast.comparisons)
-    say(tally_verdicts(contrast.comparisons))
+    show_comparisons(compared.comparisons)
+    say(tally_verdicts(compared.comparisons))
 
 
 def show_comparisons(comparisons: Sequence[Comparison]) -> None:

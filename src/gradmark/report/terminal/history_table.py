@@ -24,7 +24,7 @@ def show_series(series: Series, metric: str, steps: Sequence[int], nights_listed
     rows = []
     for night in sorted({*steps, *range(max(len(values) - nights_listed, 0), len(values))}):
         run, before = series.runs[night], series.runs[max(night - 1, 0)]
-        remarks = ["new level"] * (night in steps)
+        remarks = ["new level"] if night in steps else []
         remarks += change_lines(environment_changes(before.environment, run.environment))
         commit = (run.commit or units.ABSENT)[:10] + "+" * bool(run.dirty)
         value = units.of_metric(metric, _number(values[night]))

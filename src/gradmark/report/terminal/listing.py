@@ -22,12 +22,16 @@ def show_catalogue(ops: Iterable[OpEntry], suites: Iterable[str]) -> None:
 
 
 def show_cases(cases: Mapping[Case, Measurement | None]) -> None:
-    for case, foregone in cases.items():
-        say(str(case), (f"  ({foregone.status}: {foregone.reason})" if foregone else "", "dim"))
-    runnable = sum(foregone is None for foregone in cases.values())
+    for case, skip_result in cases.items():
+        say(
+            str(case),
+            (f"  ({skip_result.status}: {skip_result.reason})" if skip_result else "", "dim"),
+        )
+    runnable = sum(skip_result is None for skip_result in cases.values())
     say(f"{units.count(len(cases), 'case')}, of which {runnable:,} would run")
 
 
 def _name(entry: ImplementationEntry) -> str:
-    notes = ["peer"] * entry.third_party + [f"needs {name}" for name in entry.missing_packages]
+    notes = ["peer"] if entry.third_party else []
+    notes += [f"needs {name}" for name in entry.missing_packages]
     return f"{entry.name} ({', '.join(notes)})" if notes else entry.name

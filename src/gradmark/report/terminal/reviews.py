@@ -11,7 +11,7 @@ _STYLES = {"error": "bold red", "warning": "yellow", "note": "dim"}
 def show_review(review: Review, with_notes: bool) -> None:
     text, style = status_cell(review.status)
     name = f"{review.op}/{review.implementation}{' (peer)' if review.third_party else ''}"
-    say((f"{text:8}", style), name, f" on {review.device}" * (review.device != "cpu"))
+    say((f"{text:8}", style), name, "" if review.device == "cpu" else f" on {review.device}")
     for finding in review.findings:
         if finding.severity != "note" or with_notes or review.status is Status.SKIPPED:
             first, _, rest = finding.message.partition("\n")

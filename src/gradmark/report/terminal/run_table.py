@@ -68,9 +68,12 @@ def _row(measurement: Measurement, group: Sequence[Measurement]) -> list[Cell]:
 def _distinctions(measurement: Measurement, group: Sequence[Measurement]) -> list[str]:
     """Fastest and leanest, each only where it is clear of every other correct implementation."""
     winner = fastest(group) if sum(each.speedup is not None for each in group) > 1 else None
-    is_fastest = winner is not None and winner.measurement is measurement and not winner.level_with
-    is_leanest = leanest(group) is measurement
-    return ["fastest"] * is_fastest + ["leanest"] * is_leanest
+    labels = []
+    if winner is not None and winner.measurement is measurement and not winner.level_with:
+        labels.append("fastest")
+    if leanest(group) is measurement:
+        labels.append("leanest")
+    return labels
 
 
 def _shortened(reason: str) -> str:

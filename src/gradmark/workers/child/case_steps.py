@@ -13,7 +13,7 @@ from gradmark.model.case import Case
 from gradmark.model.errors import UnavailableError, describe_exception
 from gradmark.model.op import Op
 from gradmark.model.records import MemoryUse, Status, Turn
-from gradmark.tensors.inputs import bind_params, make_problem
+from gradmark.tensors.inputs import bind_params, make_inputs
 from gradmark.workers.protocol import CaseError, Inspection
 
 
@@ -28,23 +28,23 @@ class CaseSteps:
     def first_call(self, round_number: int) -> float:
         case = self._case
         dtype, device = getattr(torch, case.dtype), torch.device(case.device)
-        with _blaming("inputs"):
-            self._problem = make_problem(
+        with _errors_attributed_to("inputs"):
+            self._inputs = make_inputs(
                 self._op, case.shape, case.params.values, dtype, device, self._seed
             )
-        self.workload = Workload(self._function, self._problem, self._seed, self._device)
+        self.workload = Workload(self._function, self._inputs, self._seed, self._device)
         return self.workload.first_call_s
 
     def inspect(self) -> Inspection:
-        with _blaming("the reference"):
+        with _errors_attributed_to("the reference"):
             function = bind_params(self._op.reference, self._op, self._case.params.values)
-            reference = Reference(function, self._problem, self._seed)
+            reference = Reference(function, self._inputs, self._seed)
         if reference.is_uninformative:
             raise CaseError(Status.ERROR, "the reference is not finite on the op's own inputs")
         agreement = Oracle(reference, self._op.gradient).judge(self._function)
-        problem = "; ".join(map(str, agreement.mismatches)) or None
+        mismatch = "; ".join(map(str, agreement.mismatches)) or None
         return Inspection(
-            problem, agreement.value_error, agreement.grad_error, self._device.switches()
+            mismatch, agreement.value_error, agreement.grad_error, self._device.switches()
         )
 
     def count_memory(self) -> MemoryUse | None:
@@ -61,7 +61,7 @@ class CaseSteps:
 
 
 @contextmanager
-def _blaming(culprit: str) -> Iterator[None]:
+def _errors_attributed_to(culprit: str) -> Iterator[None]:
     """Keep a fault in the op's definition from reading as the implementation's."""
     try:
         yield

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import torch
 
-from gradmark.correctness.checker.probe_runner import Examination
+from gradmark.correctness.checker.probe_runner import ProbeRunner
 from gradmark.correctness.checker.registered import subject_for
 from gradmark.correctness.checker.trial import NoEvidenceError, RaisedError
 from gradmark.correctness.probes import DEFAULT, PROBES
@@ -16,7 +16,7 @@ from gradmark.model.findings import Finding
 from gradmark.model.records import Status
 from gradmark.system.processes import limit_memory
 from gradmark.workers.child.jobs import enter
-from gradmark.workers.protocol import Assignment, CaseError
+from gradmark.workers.protocol import CaseError, CaseSpec
 
 
 class ProbeNames:
@@ -26,27 +26,27 @@ class ProbeNames:
 
 
 class CheckJob:
-    def __init__(self, assignment: Assignment) -> None:
-        self._assignment = assignment
+    def __init__(self, spec: CaseSpec) -> None:
+        self._spec = spec
         # Two threads are the most that a probe asks for.
-        self._op = enter(replace(assignment, pin_allocator=True), threads=2)
+        self._op = enter(replace(spec, pin_allocator=True), threads=2)
         torch.set_num_threads(1)
-        self._device = device_for(assignment.case.device)
+        self._device = device_for(spec.case.device)
         self._device.select()
-        self._op.implementations[assignment.case.implementation].resolve()
-        if assignment.case.device == "cpu":
-            limit_memory(assignment.memory_limit)
+        self._op.implementations[spec.case.implementation].resolve()
+        if spec.case.device == "cpu":
+            limit_memory(spec.memory_limit)
 
     def begin(self, probes: Sequence[str]) -> float:
         """Make the first call, and return how long that took."""
-        case, start = self._assignment.case, time.perf_counter()
+        case, start = self._spec.case, time.perf_counter()
         try:
             subject = subject_for(
                 self._op,
                 case.implementation,
                 case.params.values,
                 torch.device(case.device),
-                self._assignment.seed,
+                self._spec.seed,
                 case.shape,
             )
         except NoEvidenceError as error:
@@ -56,15 +56,15 @@ class CheckJob:
                 raise raised.error from None
             reason = f"{raised.phase} raises {describe_exception(raised.error)}"
             raise CaseError(Status.ERROR, reason) from None
-        self._examination = Examination(subject, probes)
+        self._probe_runner = ProbeRunner(subject, probes)
         return time.perf_counter() - start
 
     def next_step(self) -> tuple[str, str] | None:
-        step = self._examination.next_step()
+        step = self._probe_runner.next_step()
         return (step.probe, step.description) if step else None
 
     def run_step(self) -> Finding | None:
-        finding = self._examination.run_step()
+        finding = self._probe_runner.run_step()
         try:
             self._device.synchronize()
         except RuntimeError as error:  # after an illegal access, nothing in this process works

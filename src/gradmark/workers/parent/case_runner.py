@@ -18,15 +18,15 @@ from gradmark.model.records import (
     Status,
     Turn,
 )
-from gradmark.workers.parent.fork_server_pool import Interpreters
+from gradmark.workers.parent.fork_server_pool import ForkServerPool
 from gradmark.workers.parent.worker import Worker
-from gradmark.workers.protocol import Assignment, CaseError, Inspection
+from gradmark.workers.protocol import CaseError, CaseSpec, Inspection
 
 _OUT_OF_MEMORY = re.compile("can't allocate memory|MemoryError|bad_alloc")
 
 
-class Contender(ABC):
-    """A failure ends its part: `measurement` holds the reason, and later steps do nothing."""
+class CaseRunner(ABC):
+    """Measures one case. After a failure, `measurement` has the reason and steps do nothing."""
 
     def __init__(self, case: Case, third_party: bool) -> None:
         self.measurement = Measurement(case, Status.OK, third_party=third_party)
@@ -40,7 +40,7 @@ class Contender(ABC):
 
     @abstractmethod
     def close(self) -> None:
-        """Give up what `_open` has set up, if anything."""
+        """Release what `_open` has set up, if anything."""
 
     @abstractmethod
     def _open(self, round_number: int) -> None:
@@ -58,7 +58,7 @@ class Contender(ABC):
         return self.measurement.status.is_correct
 
     def inspect(self) -> None:
-        """Build it, hold it against the reference and count its memory, apart from any timing."""
+        """Build it, compare it with the reference and count its memory. Nothing is timed."""
         with self._recording_failure():
             start = time.perf_counter()
             self._start(0)
@@ -66,8 +66,8 @@ class Contender(ABC):
             inspection: Inspection = self._call("inspect", "being checked against the reference")
             self._update(value_error=inspection.value_error, grad_error=inspection.grad_error)
             self.switches = inspection.switches
-            if inspection.problem:
-                raise CaseError(Status.WRONG, inspection.problem)
+            if inspection.mismatch:
+                raise CaseError(Status.WRONG, inspection.mismatch)
             use: MemoryUse | None = self._call("count_memory", "its memory was counted")
             if use:
                 self._update(**vars(use))
@@ -115,18 +115,18 @@ class Contender(ABC):
             self.close()
 
 
-class IsolatedContender(Contender):
-    """Each round is a new worker, so a crash or a spoilt CUDA context reaches no other case."""
+class WorkerCaseRunner(CaseRunner):
+    """Each round is a new worker, so a crash or a broken CUDA context affects no other case."""
 
     def __init__(
-        self, interpreters: Interpreters, assignment: Assignment, timeout: float, third_party: bool
+        self, fork_servers: ForkServerPool, spec: CaseSpec, timeout: float, third_party: bool
     ) -> None:
-        super().__init__(assignment.case, third_party)
-        self._interpreters, self._assignment, self._timeout = interpreters, assignment, timeout
+        super().__init__(spec.case, third_party)
+        self._fork_servers, self._spec, self._timeout = fork_servers, spec, timeout
         self._worker: Worker | None = None
 
     def settle(self) -> None:
-        self._interpreters.settle()
+        self._fork_servers.settle()
 
     def close(self) -> None:
         if self._worker:
@@ -134,16 +134,16 @@ class IsolatedContender(Contender):
         self._worker = None
 
     def _open(self, round_number: int) -> None:
-        self._worker = Worker(self._interpreters, round_number)
+        self._worker = Worker(self._fork_servers, round_number)
         job = "gradmark.workers.child.jobs:CaseJob"
-        self._worker.load(job, self._assignment, timeout=self._timeout, doing="loading")
+        self._worker.load(job, self._spec, timeout=self._timeout, doing="loading")
 
     def _call(self, name: str, doing: str, *arguments: object) -> Any:
         assert self._worker is not None
         return self._worker.call(name, *arguments, timeout=self._timeout, doing=doing)
 
     def _reason_to_store(self, reason: str) -> str:
-        if self._assignment.case.device == "cpu" and _OUT_OF_MEMORY.search(reason):
-            limit = self._assignment.memory_limit / 1e9
+        if self._spec.case.device == "cpu" and _OUT_OF_MEMORY.search(reason):
+            limit = self._spec.memory_limit / 1e9
             reason = f"out of memory, with a memory limit of {limit:.3g} GB: {reason}"
-        return self._assignment.project.scrubbed(reason)
+        return self._spec.project.scrubbed(reason)

@@ -27,7 +27,7 @@ _ENVIRONMENT = {
 }
 
 
-class Interpreter:
+class ForkServer:
     """One fork server. It starts in the background, and again if it dies."""
 
     def __init__(self, python: str, environment: Mapping[str, str]) -> None:
@@ -66,25 +66,25 @@ class Interpreter:
             self._preloaded.update(new)
             with suppress(OSError):
                 self._connection.send(("preload", new))
-                self._replies_owed += 1
+                self._pending_replies += 1
 
     def wait_until_idle(self) -> None:
         try:
-            while self._replies_owed:
+            while self._pending_replies:
                 self._connection.recv()
-                self._replies_owed -= 1
+                self._pending_replies -= 1
                 self._was_ready = True
         except (EOFError, OSError):
             raise self._death() from None
 
     def close(self) -> None:
-        """The server answers a closed connection by killing its workers and leaving."""
+        """When its connection closes, the server kills its workers and exits."""
         self._is_closed = True
         with suppress(OSError), socket.socket(fileno=os.dup(self._connection.fileno())) as ours:
             ours.shutdown(socket.SHUT_RDWR)  # unlike a close, this wakes a thread that reads it
         self._connection.close()
         with suppress(subprocess.TimeoutExpired):
-            self._process.wait(0 if self._replies_owed else 5)
+            self._process.wait(0 if self._pending_replies else 5)
         self._process.kill()
         self._process.wait()
         self._log.close()
@@ -109,27 +109,27 @@ class Interpreter:
                 )
             except OSError as error:
                 raise GradmarkError(f"cannot start {self._python}: {error.strerror}") from None
-        self._replies_owed = 1
+        self._pending_replies = 1
         self._was_ready = self._is_closed = False
         self._preloaded: set[str] = set()
 
     def _death(self) -> GradmarkError:
         self._log.seek(0)
-        last_words = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
-        return GradmarkError(f"{self._python} cannot serve workers: {last_words or 'it has ended'}")
+        last_line = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
+        return GradmarkError(f"{self._python} cannot serve workers: {last_line or 'it has ended'}")
 
 
-class Interpreters:
+class ForkServerPool:
     """Several fork servers, because one's workers all share its address layout and hash seed."""
 
     def __init__(
         self, count: int, python: str = sys.executable, environment: Mapping[str, str] = os.environ
     ) -> None:
         self.python = python
-        self._members = [Interpreter(python, environment) for _ in range(count)]
+        self._members = [ForkServer(python, environment) for _ in range(count)]
         self._wanted: dict[str, None] = {}
 
-    def __getitem__(self, round_number: int) -> Interpreter:
+    def __getitem__(self, round_number: int) -> ForkServer:
         return self._members[round_number % len(self._members)]
 
     def __len__(self) -> int:

@@ -5,19 +5,19 @@ from functools import partial
 
 from gradmark.model.findings import Finding
 from gradmark.workers.parent.discovery import ask
-from gradmark.workers.parent.fork_server_pool import Interpreters
+from gradmark.workers.parent.fork_server_pool import ForkServerPool
 from gradmark.workers.parent.worker import MIN_BUILD_TIMEOUT, Worker
-from gradmark.workers.protocol import Assignment, CaseError
+from gradmark.workers.protocol import CaseError, CaseSpec
 
 # A trial is about as large as the first call, but may have to compile for a new dtype.
 MIN_TRIAL_TIMEOUT = 20.0
 TRIAL_TIMEOUT_IN_FIRST_CALLS = 50
 
 
-def examine(
-    interpreters: Interpreters,
+def run_probes(
+    fork_servers: ForkServerPool,
     slot: int,
-    assignment: Assignment,
+    spec: CaseSpec,
     probes: Sequence[str],
     timeout: float,
 ) -> list[Finding]:
@@ -25,11 +25,11 @@ def examine(
     remaining = list(probes)
     while remaining:
         probe, where = "", ""
-        with Worker(interpreters, slot) as worker:
+        with Worker(fork_servers, slot) as worker:
             call = partial(worker.call, timeout=max(timeout, MIN_BUILD_TIMEOUT))
             try:
                 job = "gradmark.workers.child.check_job:CheckJob"
-                worker.load(job, assignment, timeout=timeout, doing="loading")
+                worker.load(job, spec, timeout=timeout, doing="loading")
                 first_call_s = call(
                     "begin",
                     remaining,
@@ -49,9 +49,9 @@ def examine(
     return findings
 
 
-def probe_names(interpreters: Interpreters) -> tuple[tuple[str, ...], tuple[str, ...]]:
+def probe_names(fork_servers: ForkServerPool) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """All probes, and those that run by default."""
-    with Worker(interpreters) as worker:
+    with Worker(fork_servers) as worker:
         ask(worker, "gradmark.workers.child.check_job:ProbeNames")
         every, default = ask(worker, "names")
     return every, default

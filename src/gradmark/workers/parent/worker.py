@@ -13,7 +13,7 @@ import psutil
 
 from gradmark.model.records import Status
 from gradmark.system.processes import signal_group
-from gradmark.workers.parent.fork_server_pool import Interpreters
+from gradmark.workers.parent.fork_server_pool import ForkServerPool
 from gradmark.workers.protocol import CaseError, Reply, Request
 
 MIN_LOAD_TIMEOUT = 15.0
@@ -22,15 +22,15 @@ _KEPT_ERROR_BYTES = 16_384
 
 
 class Worker:
-    def __init__(self, interpreters: Interpreters, round_number: int = 0) -> None:
-        self._interpreters = interpreters
-        self._interpreter = interpreters[round_number]
+    def __init__(self, fork_servers: ForkServerPool, round_number: int = 0) -> None:
+        self._fork_servers = fork_servers
+        self._fork_server = fork_servers[round_number]
         ours, theirs = socket.socketpair()
         self._connection = Connection(ours.detach())
         self._errors, their_errors = os.pipe()
         os.set_blocking(self._errors, False)
         try:
-            self._pid = self._interpreter.fork(theirs.fileno(), their_errors)
+            self._pid = self._fork_server.fork(theirs.fileno(), their_errors)
         finally:
             theirs.close()
             os.close(their_errors)
@@ -63,7 +63,7 @@ class Worker:
             raise CaseError(Status.CRASHED, self._cause_of_death(doing)) from None
         # Stopped, because an idle OpenMP pool spins, and would slow whoever runs next.
         signal_group(self._pid, signal.SIGSTOP)
-        self._interpreters.want(reply.preloadable)
+        self._fork_servers.want(reply.preloadable)
         if isinstance(reply.value, CaseError):
             raise reply.value
         return reply.value
@@ -73,7 +73,7 @@ class Worker:
             signal_group(self._pid, signal.SIGKILL)
             self._connection.close()
             os.close(self._errors)
-            self._exit_code = self._interpreter.reap(self._pid)
+            self._exit_code = self._fork_server.reap(self._pid)
 
     def __enter__(self) -> Self:
         return self
