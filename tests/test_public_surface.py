@@ -15,7 +15,8 @@ from gradmark.cli.main import COMMANDS, build_app
 from gradmark.config.settings import Settings
 from gradmark.config.suites import Sweep
 from gradmark.correctness.probes import PROBES
-from gradmark.model.comparisons import METRICS, Verdict
+from gradmark.model.comparisons import Verdict
+from gradmark.model.metrics import JUDGED, METRICS
 from gradmark.model.records import Status
 from support.catalogue import FAMILIES, OPS
 from support.surface import FIXTURES, PINNED
@@ -60,6 +61,7 @@ def surface():
             "statuses": " ".join(Status),
             "verdicts": " ".join(Verdict),
             "metrics": " ".join(METRICS),
+            "judged metrics": " ".join(JUDGED),
             "exit codes": " ".join(f"{each.name}={each.value}" for each in ExitCode),
         },
     }

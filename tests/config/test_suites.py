@@ -123,7 +123,9 @@ def test_includes_may_loop_but_not_nest_without_end(tmp_path):
 
 def test_filters(tmp_path):
     cases = cases_of(tmp_path, CLEAN.replace("[1]", "[1, 2]"))
-    (kept,) = Selection(implementations=["fu*"], dtypes=["fp32"], params=["beta=2.0"]).apply(cases)
+    (kept,) = Selection(
+        implementations=["fu*"], axes={"dtype": ["fp32"]}, params=["beta=2.0"]
+    ).apply(cases)
     assert (kept.implementation, kept.params) == ("fused", Params({"beta": 2}))
     with pytest.raises(GradmarkError, match="did you mean 'fused'"):
         Selection(implementations=["fussed"]).apply(cases)

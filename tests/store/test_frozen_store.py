@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import gradmark
-from gradmark.model.alerts import Alert, Baseline
+from gradmark.store.alert_events import event_from_json, event_to_json
 from gradmark.store.alert_log import AlertLog
 from gradmark.store.header_file import header_text
 from gradmark.store.night_notes import is_nightly, read_notes, write_notes
@@ -64,17 +64,15 @@ def test_a_run_without_the_optional_columns_opens():
 def test_what_is_read_is_written_back_under_the_same_names(store, tmp_path):
     """Renaming an attribute must not change a file's format."""
     for run in stored_runs(store, pytest.fail):
-        assert json.loads(header_text(run.header)) == read_json(run.folder / "run.json")
+        assert json.loads(header_text(run.header, 1)) == read_json(run.folder / "run.json")
         if is_nightly(run.folder):
             write_notes(tmp_path, read_notes(run.folder, pytest.fail))
             notes = read_json(run.folder / "verdicts.json")
             notes["reviews"] = [{"device": "cpu", **each} for each in notes["reviews"]]
             assert read_json(tmp_path / "verdicts.json") == notes
-    events = list(map(json.loads, (store / "alerts.jsonl").read_text().splitlines()))
-    for kind, record, others in (("open", Alert, set()), ("baseline", Baseline, {"ids"})):
-        event = next(each for each in events if each["event"] == kind)
-        written = json.loads(json.dumps(record.from_json(event).to_json()))
-        assert written == {x: event[x] for x in {*event} - {"time", "event", "version", *others}}
+    for event in map(json.loads, (store / "alerts.jsonl").read_text().splitlines()):
+        del event["time"], event["version"]
+        assert json.loads(json.dumps(event_to_json(event_from_json(event)))) == event
 
 
 def read_json(path):

@@ -31,7 +31,9 @@ def alerts(context: Context, results: options.Results = None, json: options.Json
     found = AlertLog(settings.store, console.warn).open.values()
     if json:
         print_json(
-            {**x.to_json(), "commands": commands_for(x)} for group in grouped(found) for x in group
+            {**x.case.columns(), **x.to_json(), "commands": commands_for(x)}
+            for group in grouped(found)
+            for x in group
         )
     else:
         show_alerts(found)

@@ -6,20 +6,17 @@ from typer import Argument, Option
 
 from gradmark.cli import options
 from gradmark.cli.context import open_project
+from gradmark.cli.filters import EVERYTHING, with_filters
 from gradmark.cli.output import print_json
+from gradmark.config.filters import Selection
 
 
+@with_filters
 def bisect(
     good: Annotated[str, Argument(metavar="GOOD", help="A revision without the regression.")],
     bad: Annotated[str, Argument(metavar="BAD", help="A later one that has it.")],
     suite: options.Suites = None,
-    op: options.Ops = None,
-    implementation: options.Implementations = None,
-    shape: options.Shapes = None,
-    dtype: options.Dtypes = None,
-    device: options.Devices = None,
-    threads: options.Threads = None,
-    param: options.Params = None,
+    selection: Selection = EVERYTHING,
     probes: Annotated[
         bool, Option("--probes", help="Run the gradient probes at each commit.")
     ] = False,
@@ -35,7 +32,6 @@ def bisect(
     """
     from gradmark.compare.bisect import start_bisection
     from gradmark.compare.checkouts import Checkouts, revision_label
-    from gradmark.config.filters import Selection
     from gradmark.config.suites import read_suites
     from gradmark.project.revisions import Repository
     from gradmark.report import units
@@ -45,14 +41,13 @@ def bisect(
         build=build, threshold=threshold, compare_budget=budget, timeout=timeout
     )
     suites = read_suites(project, suite or [])
-    selection = Selection(op, implementation, shape, dtype, device, threads, param)
     checkouts = Checkouts(project, settings, Repository.of(project))
     with start_bisection(
         checkouts, good, bad, suites, selection, probes, console.progress_bar
     ) as bisection:
         worst = bisection.symptom
         what = units.change(worst.interval) if worst.interval else bisection.bad_status
-        metric = units.METRIC_NAMES[worst.metric]
+        metric = units.label_of(worst.metric)
         console.say(f"Following {worst.case}, {metric}: {what}", stderr=True)
         suspects = bisection.narrow_down(
             lambda commit, mark, why: console.say(
@@ -62,7 +57,8 @@ def bisect(
     subjects = {commit: checkouts.repository.subject(commit) for commit in suspects}
     if json:
         print_json(
-            {**worst.to_json(), "commit": x, "subject": text} for x, text in subjects.items()
+            {**worst.case.columns(), **worst.to_json(), "commit": x, "subject": text}
+            for x, text in subjects.items()
         )
         return
     console.say(

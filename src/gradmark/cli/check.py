@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from gradmark.cli import options
+from gradmark.cli import filters, options
 from gradmark.cli.context import open_project
 from gradmark.cli.exit_codes import exit_code
 from gradmark.cli.output import print_json
@@ -17,8 +17,8 @@ def check(
         list[str] | None,
         Argument(metavar="OP or FILE", help="Default: your own ops, or else the built-in."),
     ] = None,
-    op: options.Ops = None,
-    implementation: options.Implementations = None,
+    op: filters.Ops = None,
+    implementation: filters.Implementations = None,
     probe: Annotated[list[str] | None, Option(metavar="NAME", help="Only this probe.")] = None,
     param: Annotated[
         list[str] | None, Option(metavar="NAME=VALUE", help="In place of the op's example params.")
@@ -35,7 +35,7 @@ def check(
 
     Example: gradmark check soft_rank -i cpp
     """
-    from gradmark.model.axes import parse_device
+    from gradmark.model.devices import parse_device
     from gradmark.report import wording
     from gradmark.report.terminal import console, reviews
     from gradmark.runner import targets as chooser

@@ -7,24 +7,21 @@ from typer import Argument, Exit, Option
 from gradmark.cli import options
 from gradmark.cli.context import open_project
 from gradmark.cli.exit_codes import ExitCode, exit_code
+from gradmark.cli.filters import EVERYTHING, with_filters
 from gradmark.cli.output import print_json
+from gradmark.config.filters import Selection
 from gradmark.model.errors import GradmarkError
 
 if TYPE_CHECKING:
     from gradmark.model.comparisons import ComparisonSet
 
 
+@with_filters
 def compare(
     base: Annotated[str, Argument(metavar="BASE", help="A git revision.")],
     head: Annotated[str | None, Argument(metavar="HEAD", help="Default: the working tree.")] = None,
     suite: options.Suites = None,
-    op: options.Ops = None,
-    implementation: options.Implementations = None,
-    shape: options.Shapes = None,
-    dtype: options.Dtypes = None,
-    device: options.Devices = None,
-    threads: options.Threads = None,
-    param: options.Params = None,
+    selection: Selection = EVERYTHING,
     base_python: Annotated[
         str | None, Option(metavar="PYTHON", help="Run BASE in this environment.")
     ] = None,
@@ -44,7 +41,6 @@ def compare(
     """
     from gradmark.compare.checkouts import Checkouts, cases_on_either, revision_label
     from gradmark.compare.revisions import both_checkouts, compare_checkouts
-    from gradmark.config.filters import Selection
     from gradmark.config.suites import read_suites
     from gradmark.project.revisions import Repository
     from gradmark.report.terminal import console
@@ -60,7 +56,6 @@ def compare(
     )
     options.require_report_paths(report)
     suites = read_suites(project, suite or [])
-    selection = Selection(op, implementation, shape, dtype, device, threads, param)
     checkouts = Checkouts(project, settings, Repository.of(project))
     old, new = (
         checkouts.repository.resolve(base),
@@ -108,7 +103,7 @@ def _conclude(compared: "ComparisonSet", reports: list[str] | None, json: bool) 
     from gradmark.report.terminal.console import warn
 
     if json:
-        print_json(row.to_json() for row in compared.comparisons)
+        print_json(row.case.columns() | row.to_json() for row in compared.comparisons)
     else:
         show_comparison_set(compared)
     if reports:

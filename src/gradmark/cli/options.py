@@ -1,33 +1,11 @@
 """Options that several commands share."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
 
 from gradmark.model.errors import GradmarkError
-
-
-def _filter(*names: str, metavar: str, help: str) -> Any:
-    return Option(*names, metavar=metavar, help=f"{help} May repeat.")
-
-
-Ops = Annotated[list[str] | None, _filter("--op", metavar="NAME", help="Only this op; * matches.")]
-Implementations = Annotated[
-    list[str] | None,
-    _filter("--implementation", "-i", metavar="NAME", help="Only this implementation."),
-]
-Shapes = Annotated[
-    list[str] | None, _filter("--shape", metavar="128x1000", help="Only this shape.")
-]
-Dtypes = Annotated[list[str] | None, _filter("--dtype", metavar="NAME", help="Only this dtype.")]
-Devices = Annotated[list[str] | None, _filter("--device", metavar="NAME", help="Only this device.")]
-Threads = Annotated[
-    list[int] | None, _filter("--threads", metavar="N", help="Only this thread count.")
-]
-Params = Annotated[
-    list[str] | None, _filter("--param", metavar="NAME=VALUE", help="Only this value of a param.")
-]
 
 Results = Annotated[
     str | None, Option("--results", metavar="DIR", help="The store. Default: results.")

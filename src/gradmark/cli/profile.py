@@ -9,22 +9,19 @@ from typer import Argument, Exit, Option
 from gradmark.cli import options
 from gradmark.cli.context import open_project
 from gradmark.cli.exit_codes import ExitCode
+from gradmark.cli.filters import EVERYTHING, with_filters
 from gradmark.cli.output import print_json
+from gradmark.config.filters import Selection
 from gradmark.model.errors import GradmarkError
 
 
+@with_filters
 def profile(
     name: Annotated[
         str | None, Argument(metavar="OP or ALERT", help="An op, or an alert's id.")
     ] = None,
     suite: options.Suites = None,
-    op: options.Ops = None,
-    implementation: options.Implementations = None,
-    shape: options.Shapes = None,
-    dtype: options.Dtypes = None,
-    device: options.Devices = None,
-    threads: options.Threads = None,
-    param: options.Params = None,
+    selection: Selection = EVERYTHING,
     base: Annotated[str | None, Option(metavar="REVISION", help="Compare with this one.")] = None,
     head: Annotated[
         str | None, Option(metavar="REVISION", help="Default: the working tree.")
@@ -43,7 +40,6 @@ def profile(
 
     Example: gradmark profile softsign --shape 64x64 -i eager -i cpp
     """
-    from gradmark.config.filters import Selection
     from gradmark.profiling import profile as workflow
     from gradmark.profiling import traces
     from gradmark.report.terminal import console, profile_table
@@ -56,8 +52,7 @@ def profile(
     traces.require_profiler()
     alerts = AlertLog(settings.store, console.warn).raised.values()
     alert = next((x for x in reversed(alerts) if x.case.id_starts_with(name)), None)
-    ops = [*(op or []), *([name] if name and not alert else [])]
-    selection = Selection(ops, implementation, shape, dtype, device, threads, param)
+    selection = selection if alert else selection.with_op(name)
     request = workflow.ProfileOptions(alert, suite or [], selection, base, head)
     folder = out or settings.store / "traces"
     with ExitStack() as stack:

@@ -7,7 +7,9 @@ from typer import Argument, Exit, Option
 from gradmark.cli import options
 from gradmark.cli.context import open_project
 from gradmark.cli.exit_codes import exit_code
+from gradmark.cli.filters import EVERYTHING, with_filters
 from gradmark.cli.output import print_json
+from gradmark.config.filters import Selection
 from gradmark.model.errors import GradmarkError
 
 if TYPE_CHECKING:
@@ -18,18 +20,13 @@ if TYPE_CHECKING:
     from gradmark.store.run_writer import RunWriter
 
 
+@with_filters
 def run(
     suites: Annotated[
         list[str] | None,
         Argument(metavar="SUITE", help="Names or paths. Default: your own, or else quick."),
     ] = None,
-    op: options.Ops = None,
-    implementation: options.Implementations = None,
-    shape: options.Shapes = None,
-    dtype: options.Dtypes = None,
-    device: options.Devices = None,
-    threads: options.Threads = None,
-    param: options.Params = None,
+    selection: Selection = EVERYTHING,
     dry_run: Annotated[bool, Option("--dry-run", help="List the cases; measure nothing.")] = False,
     resume: Annotated[
         bool, Option("--resume", help="Complete the latest run that was cut short.")
@@ -52,7 +49,6 @@ def run(
 
     Example: gradmark run sorting --op soft_rank --shape 128x1000
     """
-    from gradmark.config.filters import Selection
     from gradmark.config.suites import read_suites
     from gradmark.report.terminal import console
     from gradmark.runner import start
@@ -73,7 +69,7 @@ def run(
     asked = start.RunOptions(
         read_suites(project, suites or []),
         bool(suites),
-        Selection(op, implementation, shape, dtype, device, threads, param),
+        selection,
         parse_shard(shard) if shard is not None else None,
     )
     with (
@@ -99,7 +95,7 @@ def _list_cases(plan: "Plan", json: bool) -> None:
     from gradmark.report.terminal.listing import show_cases
 
     if json:
-        print_json(case.to_json() for case in plan.cases)
+        print_json(case.columns() for case in plan.cases)
     else:
         show_cases({case: plan.skip_result(case) for case in plan.cases})
 
@@ -126,7 +122,7 @@ def _show(done: "Run", folder: "Path", json: bool) -> None:
             {
                 "run_id": done.header.run_id,
                 **to_summary(each),
-                **each.case.to_json(),
+                **each.case.columns(),
                 "machine": done.machine_of(each),
             }
             for each in done.measurements

@@ -14,8 +14,9 @@ from gradmark.compare import neighbour
 from gradmark.compare.pairing import comparator_for, pair
 from gradmark.config.settings import Settings
 from gradmark.model.case import Case
-from gradmark.model.comparisons import TIMES, CalibrationTrial
+from gradmark.model.comparisons import CalibrationTrial
 from gradmark.model.errors import GradmarkError
+from gradmark.model.metrics import TIMES
 from gradmark.project.layout import PACKAGE, Project
 from gradmark.runner.plan import Plan, prepare
 from gradmark.runner.progress import Progress

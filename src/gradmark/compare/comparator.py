@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from gradmark.model.case import Case
-from gradmark.model.comparisons import ERRORS, SIZES, STATUS, TIMES, Comparison, Verdict
+from gradmark.model.comparisons import STATUS, Comparison, Verdict
 from gradmark.model.dtypes import EPSILON
+from gradmark.model.metrics import ERRORS, SIZES, TIMES
 from gradmark.model.records import Interval, Measurement, Run, Status, absent
 from gradmark.stats.intervals import Estimate, estimate_paired, estimate_unpaired, robust_spread
 from gradmark.stats.verdict import detectable, level_for_one_look, verdict
@@ -35,7 +36,7 @@ class Comparator:
                     estimate = estimate_unpaired(*sides, self.drift)
                 rows.append(self.of_estimate(new.case, metric, estimate, before, after))
         for metric in (*SIZES, *ERRORS):
-            before, after = getattr(old, metric), getattr(new, metric)
+            before, after = old.value(metric), new.value(metric)
             if before is not None and after is not None:
                 rows.append(self.of_values(new.case, metric, before, after))
         return [replace(row, third_party=new.third_party or old.third_party) for row in rows]

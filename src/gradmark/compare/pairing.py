@@ -7,7 +7,8 @@ from functools import partial
 
 from gradmark.compare.comparator import Comparator
 from gradmark.model.case import Case
-from gradmark.model.comparisons import TIMES, Comparison, Verdict
+from gradmark.model.comparisons import Comparison, Verdict
+from gradmark.model.metrics import TIMES
 from gradmark.model.records import Measurement
 from gradmark.runner.plan import Plan
 from gradmark.stats.verdict import LOOKS, SCREENING_LEVEL, confirming_level, detectable

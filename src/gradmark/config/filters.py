@@ -1,12 +1,11 @@
 """Filters that narrow a suite's cases."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 
-from gradmark.model.axes import parse_device, parse_shape
-from gradmark.model.case import Case, Params, shape_text
-from gradmark.model.dtypes import dtype_name
+from gradmark.model.axes import AXES, Axis
+from gradmark.model.case import Case, Params
 from gradmark.model.errors import GradmarkError, unknown
 
 
@@ -16,33 +15,34 @@ class Selection:
 
     ops: Sequence[str] | None = None
     implementations: Sequence[str] | None = None
-    shapes: Sequence[str] | None = None
-    dtypes: Sequence[str] | None = None
-    devices: Sequence[str] | None = None
-    threads: Sequence[int] | None = None
     params: Sequence[str] | None = None  # each NAME=VALUE
+    axes: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by name, as they were typed
+
+    def with_op(self, name: str | None) -> "Selection":
+        return replace(self, ops=[*(self.ops or ()), name]) if name else self
 
     def apply(self, cases: list[Case]) -> list[Case]:
-        try:
-            shapes = [shape_text(parse_shape(shape)) for shape in self.shapes or ()]
-            dtypes = [dtype_name(dtype) for dtype in self.dtypes or ()]
-            devices = [parse_device(device) for device in self.devices or ()]
-        except ValueError as error:
-            raise GradmarkError(str(error)) from None
-        threads = [str(count) for count in self.threads or ()]
         cases = _keep(cases, "op", self.ops, lambda case: [case.op])
         cases = _keep(
             cases, "implementation", self.implementations, lambda case: [case.implementation]
         )
-        cases = _keep(cases, "shape", shapes, lambda case: [shape_text(case.shape)])
-        cases = _keep(cases, "dtype", dtypes, lambda case: [case.dtype])
-        cases = _keep(cases, "device", devices, lambda case: [case.device])
-        cases = _keep(cases, "threads", threads, lambda case: [str(case.threads)])
+        for axis in AXES:
+            cases = _keep_on_axis(cases, axis, self.axes.get(axis.name, ()))
         params = self.params or ()
         for name in dict.fromkeys(param.partition("=")[0] for param in params):
             wanted = [_spell(param) for param in params if param.partition("=")[0] == name]
             cases = _keep(cases, "param", wanted, lambda case: case.params.words())
         return cases
+
+
+def _keep_on_axis(cases: list[Case], axis: Axis, typed: Sequence[str]) -> list[Case]:
+    # An imported case may have a value that no suite can give, such as 0 threads.
+    present = {axis.text(case.value(axis)) for case in cases} if typed else set()
+    try:
+        wanted = [text if text in present else axis.text(axis.parse(text)) for text in typed]
+    except ValueError as error:
+        raise GradmarkError(str(error)) from None
+    return _keep(cases, axis.name, wanted, lambda case: [axis.text(case.value(axis))])
 
 
 def _spell(param: str) -> str:

@@ -3,19 +3,19 @@
 import itertools
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, create_model, model_validator
 
 from gradmark.config.toml_files import Table, read_toml, validate
-from gradmark.model.axes import parse_device, parse_shape, whole_number
-from gradmark.model.case import Case, Params, Shape
+from gradmark.model.axes import AXES, Axis
+from gradmark.model.case import Case, Params
 from gradmark.model.catalogue import Catalogue
-from gradmark.model.dtypes import dtype_name
 from gradmark.model.errors import GradmarkError, unknown
+from gradmark.model.shapes import Shape, parse_shape
 from gradmark.project.layout import Project
 
 MAX_CASES = 100_000  # in a sweep, and in all the suites of a command
@@ -61,15 +61,23 @@ def _require_few(cases: int) -> None:
         raise ValueError(f"{count} cases are more than the limit of {MAX_CASES:,}")
 
 
-class Sweep(Table):
+def _axis_field(axis: Axis) -> Any:
+    if axis.name == "shape":
+        return Annotated[list[Shape], BeforeValidator(_shapes)], ...
+    return Annotated[list[Any], _each(axis.parse)], [axis.default]
+
+
+if TYPE_CHECKING:
+    _Axes = Table
+else:
+    _Axes = create_model("_Axes", __base__=Table, **{axis.name: _axis_field(axis) for axis in AXES})
+
+
+class Sweep(_Axes):
+    """It also has a list of values for each axis."""
+
     op: str
-    shape: Annotated[list[Shape], BeforeValidator(_shapes)]
     implementations: Annotated[list[str] | None, BeforeValidator(_listed)] = None
-    dtype: Annotated[list[str], _each(dtype_name)] = Field(default=["float32"])
-    device: Annotated[list[str], _each(parse_device)] = Field(default=["cpu"])
-    threads: Annotated[list[Annotated[int, Field(ge=1, le=2**16)]], _each(whole_number)] = Field(
-        default=[1]
-    )
     params: dict[str, Annotated[list[Any], _each(_param)]] = Field(default={})
 
     @model_validator(mode="after")
@@ -78,18 +86,23 @@ class Sweep(Table):
         return self
 
     @property
+    def axes(self) -> dict[str, list[Any]]:
+        return {axis.name: getattr(self, axis.name) for axis in AXES}
+
+    @property
     def points(self) -> int:
-        axes: list[list[Any]] = [self.shape, self.dtype, self.device, self.threads]
-        return math.prod(map(len, [*axes, *self.params.values()]))
+        return math.prod(map(len, [*self.axes.values(), *self.params.values()]))
 
     def cases(self, implementations: Iterable[str]) -> Iterator[Case]:
-        params = [
-            Params(dict(zip(self.params, values, strict=True)))
-            for values in itertools.product(*self.params.values())
-        ]
-        axes = (self.shape, self.dtype, self.device, self.threads, params)
-        for *point, implementation in itertools.product(*axes, implementations):
-            yield Case(self.op, implementation, *point)  # type: ignore[arg-type]
+        params = list(map(Params, _combinations(self.params)))
+        for axes, each, name in itertools.product(
+            _combinations(self.axes), params, implementations
+        ):
+            yield Case(self.op, name, params=each, **axes)
+
+
+def _combinations(values: Mapping[str, list[Any]]) -> list[dict[str, Any]]:
+    return [dict(zip(values, each, strict=True)) for each in itertools.product(*values.values())]
 
 
 class SuiteFile(Table):

@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping
 
-from gradmark.model.comparisons import ERRORS, METRICS
 from gradmark.model.errors import unknown
+from gradmark.model.metrics import ERRORS, JUDGED, METRICS
 
 TENFOLD = 9.0
 Overrides = Mapping[str, float | Mapping[str, float]]
-_SHORT_NAMES = {metric.removesuffix("_s").removesuffix("_bytes"): metric for metric in METRICS}
+_SHORT_NAMES = {METRICS[name].short_name or name: name for name in JUDGED}
 
 
 def parse_share(given: object) -> float:
@@ -49,6 +49,6 @@ def threshold_for(op: str, metric: str, overrides: Overrides, default: float) ->
 
 
 def _metric(name: str) -> str:
-    if _SHORT_NAMES.get(name, name) not in METRICS:
-        raise ValueError(unknown("metric", name, METRICS))
+    if _SHORT_NAMES.get(name, name) not in JUDGED:
+        raise ValueError(unknown("metric", name, JUDGED))
     return _SHORT_NAMES.get(name, name)

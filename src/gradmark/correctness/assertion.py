@@ -15,9 +15,9 @@ from gradmark.correctness.checker.subject import Subject
 from gradmark.correctness.checker.trial import NoEvidenceError, RaisedError
 from gradmark.correctness.probes import DEFAULT
 from gradmark.correctness.reference import Reference
-from gradmark.model.case import Shape
 from gradmark.model.errors import unknown
 from gradmark.model.op import Contract, Function
+from gradmark.model.shapes import Shape
 from gradmark.tensors.inputs import (
     CPU,
     Inputs,

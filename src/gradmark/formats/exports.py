@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from gradmark.formats.csv_text import to_csv
-from gradmark.model.case import shape_text
+from gradmark.model.metrics import REPORTED, TIMES
 from gradmark.model.records import Measurement, Run
-from gradmark.store.rows import SUMMARY, to_summary
+from gradmark.model.shapes import shape_text
+from gradmark.store.rows import ADDED, ORIGINAL_SUMMARY, to_summary
 
 PYTEST_BENCHMARK_VERSION = "5.1.0"  # whose layout this follows
 
@@ -28,7 +29,7 @@ def runs_as_csv(runs: Iterable[Run]) -> str:
         for run in runs
         for each in run.measurements
     )
-    return to_csv(["run_id", "started", "commit", *SUMMARY, "machine"], rows)
+    return to_csv(["run_id", "started", "commit", *ORIGINAL_SUMMARY, "machine", *ADDED], rows)
 
 
 def run_as_pytest_benchmark(run: Run) -> str:
@@ -54,8 +55,7 @@ def run_as_pytest_benchmark(run: Run) -> str:
 
 def extra_info(measurement: Measurement) -> dict[str, Any]:
     """What pytest-benchmark has no field for. `gradmark import` reads it back."""
-    names = ("peak_bytes", "saved_bytes", "value_error", "grad_error")
-    figures = ((name, getattr(measurement, name)) for name in names)
+    figures = ((name, measurement.value(name)) for name in REPORTED if name not in TIMES)
     finite = {name: x if x is not None and math.isfinite(x) else None for name, x in figures}
     return {**finite, "gradmark_case": measurement.case.to_json()}
 

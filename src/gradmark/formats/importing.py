@@ -18,6 +18,14 @@ from gradmark.store.rows import to_summary
 from gradmark.store.run_writer import write_run
 from gradmark.store.runs import StoredRun, readable, stored_runs
 
+# An imported run's id hashes these columns, in this order, so the list must never change.
+_HASHED = (
+    *("op", "implementation", "shape", "dtype", "device", "threads", "params", "status", "reason"),
+    *("third_party", "setup_s", "peak_bytes", "saved_bytes", "value_error", "grad_error"),
+    *("baseline", "host_s", "forward_s", "backward_s", "total_s", "first_call_s"),
+    *("speedup", "speedup_low", "speedup_high"),
+)
+
 
 @dataclass(frozen=True)
 class ImportResult:
@@ -95,7 +103,8 @@ def _occasion(header: RunHeader) -> object:
 
 
 def _content(measurement: Measurement) -> str:
-    return ascii(to_summary(measurement))
+    row, added = to_summary(measurement), measurement.case.to_json().keys() - _HASHED
+    return ascii({name: row[name] for name in (*_HASHED, *sorted(added))})
 
 
 def _files_under(top: Path, store: Path) -> Iterator[Path]:

@@ -6,7 +6,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile, record_function
 
 from gradmark.measure.workload import Workload
-from gradmark.model.case import device_kind
+from gradmark.model.devices import device_kind
 
 
 def record_traces(workload: Workload, device: str, folder: Path, iterations: int) -> None:

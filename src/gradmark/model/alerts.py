@@ -82,20 +82,22 @@ class Alert:
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "Alert":
+        rest = dict(fields)
+        del rest["id"]
         return cls(
-            Comparison.from_json(fields),
-            Status(fields["status"]),
-            is_paired=fields["is_paired"],
-            opened=fields["opened"],
-            machine=fields["machine"],
-            suites=tuple(fields["suites"]),
-            good=fields["good"],
-            bad=fields["bad"],
-            dirty=fields["dirty"],
-            metrics=tuple(fields["metrics"]),
+            status=Status(rest.pop("status")),
+            is_paired=rest.pop("is_paired"),
+            opened=rest.pop("opened"),
+            machine=rest.pop("machine"),
+            suites=tuple(rest.pop("suites")),
+            good=rest.pop("good"),
+            bad=rest.pop("bad"),
+            dirty=rest.pop("dirty"),
+            metrics=tuple(rest.pop("metrics")),
             environment_changes={
-                name: (old, new) for name, (old, new) in fields["environment_changes"].items()
+                name: (old, new) for name, (old, new) in rest.pop("environment_changes").items()
             },
+            worst=Comparison.from_json(rest),
         )
 
 

@@ -1,43 +1,52 @@
-"""The values of a sweep's axes, from the ways that people write them."""
+"""The table of a case's axes. Suites, filters, ids, commands, the store and reports follow from it.
 
-import re
+A new axis needs an entry here with a new `store_format`, and a field of the same name on `Case`.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
-from gradmark.model.case import Shape
-from gradmark.model.errors import unknown
+from gradmark.model.devices import parse_device
+from gradmark.model.dtypes import dtype_name
+from gradmark.model.shapes import parse_shape, shape_text, whole_number
 
-DEVICE_TYPES = ("cpu", "cuda", "mps", "xpu")
-MAX_DIMENSIONS = 64
-
-
-def parse_shape(given: object) -> Shape:
-    """A shape from [128, 1000], "128x1000" or 1000."""
-    sizes: list[Any] = given if isinstance(given, list) else [given]
-    if isinstance(given, str):
-        # One kind of separator, and no leading zero, so "8x1,500" and "1,000" are refused.
-        words = re.split(r"[xX×*]" if re.search("[xX×*]", given) else ",", given.strip(" ()[],"))
-        numbers = all(re.fullmatch(r"\s*(0|[1-9][0-9_]{0,24})\s*", word) for word in words)
-        sizes = [int(word.replace("_", "")) for word in words] if numbers else sizes
-        sizes = [] if given == "scalar" else sizes
-    sizes = [whole_number(size) for size in sizes]
-    if len(sizes) > MAX_DIMENSIONS or not all(
-        type(size) is int and 0 <= size < 2**63 for size in sizes
-    ):
-        raise ValueError(f'{given!r:.60} is not a shape; write [128, 1000] or "128x1000"')
-    return tuple(sizes)
+MAX_THREADS = 2**16
 
 
-def parse_device(given: object) -> str:
-    kind, colon, index = str(given).strip().casefold().partition(":")
-    if kind == "gpu":
-        raise ValueError("unknown device 'gpu'; did you mean 'cuda'?")
-    if kind not in DEVICE_TYPES:
-        raise ValueError(unknown("device", kind, DEVICE_TYPES))
-    if colon and not re.fullmatch("[0-9]{1,3}", index):
-        raise ValueError(f"{given!r} is not a device; write {kind!r} or '{kind}:0'")
-    return f"{kind}:{int(index)}" if colon and kind != "cpu" else kind
+@dataclass(frozen=True)
+class Axis:
+    name: str  # its key in a sweep, its column, and its field of `Case`
+    default: str | int | None  # None where a sweep must give it
+    parse: Callable[[object], Any]  # from a suite or a flag; raises ValueError
+    flag: str
+    noun: str  # completes "Only this ..." in the flag's help
+    metavar: str = "NAME"
+    text: Callable[[Any], str] = str  # a value as the flag takes it
+    word: str = "{}"  # the text's form in a pytest id, and in a case's name
+    # The first format of the store that has it. An axis from a later format than 1 is left out of
+    # ids and names while it has its default, so that those of older cases never change.
+    store_format: int = 1
+
+    def is_implied(self, value: object) -> bool:
+        return self.store_format > 1 and value == self.default
+
+    def word_for(self, value: object) -> str:
+        return self.word.format(self.text(value))
 
 
-def whole_number(given: object) -> object:
-    """1e6 and 2.0 as the integers that they are; anything else as it came."""
-    return int(given) if isinstance(given, float) and given.is_integer() else given
+def parse_threads(given: object) -> int:
+    count = int(given) if isinstance(given, str) and given.isdecimal() else whole_number(given)
+    if type(count) is not int or not 1 <= count <= MAX_THREADS:
+        raise ValueError(f"expected a thread count from 1 to {MAX_THREADS}, not {given!r:.60}")
+    return count
+
+
+AXES = (
+    Axis("shape", None, parse_shape, "--shape", "shape", "128x1000", text=shape_text),
+    Axis("dtype", "float32", dtype_name, "--dtype", "dtype"),
+    Axis("device", "cpu", parse_device, "--device", "device"),
+    Axis("threads", 1, parse_threads, "--threads", "thread count", "N", word="{}t"),
+)
+ADDED_AXES = tuple(axis for axis in AXES if axis.store_format > 1)
+NEWEST_FORMAT = max(axis.store_format for axis in AXES)

@@ -6,7 +6,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, TypeVar
 
-Shape = tuple[int, ...]
+from gradmark.model.axes import ADDED_AXES, AXES, Axis
+from gradmark.model.errors import NewerFormatError
+from gradmark.model.shapes import Shape, shape_text
+
+FIELDS = ("op", "implementation", *(axis.name for axis in AXES), "params")
 MIN_ID_START = 4
 UNKNOWN = "unknown"  # the dtype and the device of an imported case that names none
 
@@ -44,19 +48,33 @@ class Case:
         """What the implementations that are compared with each other have in common."""
         return replace(self, implementation="")
 
+    def value(self, axis: Axis) -> Any:
+        return getattr(self, axis.name)
+
+    @property
+    def stated_axes(self) -> list[Axis]:
+        """The axes that its id and its names hold."""
+        return [axis for axis in AXES if not axis.is_implied(self.value(axis))]
+
+    @property
+    def store_format(self) -> int:
+        """The oldest format of the store that can hold it."""
+        return max(axis.store_format for axis in self.stated_axes)
+
     @property
     def setting(self) -> str:
         words = [self.dtype, self.device]
         if self.threads:  # an imported case has 0, and may have no shape
             words.append("1 thread" if self.threads == 1 else f"{self.threads} threads")
+        words += [x.word_for(self.value(x)) for x in self.stated_axes if x in ADDED_AXES]
         shape = [shape_text(self.shape)] if self.shape or self.threads else []
         return " ".join([*shape, *(x for x in words if x != UNKNOWN), *self.params.words()])
 
     @property
     def test_id(self) -> str:
         """What stands in a pytest id's brackets. It is made of values, so it never shifts."""
-        words = [self.implementation, shape_text(self.shape), self.dtype, self.device]
-        return "-".join([*words, f"{self.threads}t", *self.params.words()])
+        words = (axis.word_for(self.value(axis)) for axis in self.stated_axes)
+        return "-".join([self.implementation, *words, *self.params.words()])
 
     @property
     def test_name(self) -> str:
@@ -67,28 +85,37 @@ class Case:
         return f"{name} {self.setting}".rstrip()
 
     def to_json(self) -> dict[str, Any]:
+        """The stored form, which is also what its id hashes."""
+        return self._fields(self.stated_axes)
+
+    def columns(self) -> dict[str, Any]:
+        """With every axis, so that all cases have the same keys."""
+        return self._fields(AXES)
+
+    def _fields(self, axes: Iterable[Axis]) -> dict[str, Any]:
         return {
             "op": self.op,
             "implementation": self.implementation,
+            **{axis.name: self.value(axis) for axis in axes},
             "shape": list(self.shape),
-            "dtype": self.dtype,
-            "device": self.device,
-            "threads": self.threads,
             "params": json.loads(self.params.text),
         }
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "Case":
         """`params` may be a table, or the JSON text that the store holds."""
+        # Dropping a field would merge this case with another.
+        if unknown := fields.keys() - FIELDS:
+            raise NewerFormatError(f"a case has the unknown field {min(unknown)!r:.60}")
         params = fields["params"]
+        axes = {axis.name: fields[axis.name] for axis in AXES if axis not in ADDED_AXES}
+        axes |= {x.name: x.parse(fields[x.name]) for x in ADDED_AXES if x.name in fields}
+        axes["shape"] = tuple(axes["shape"])
         return cls(
-            fields["op"],
-            fields["implementation"],
-            tuple(fields["shape"]),
-            fields["dtype"],
-            fields["device"],
-            fields["threads"],
-            Params(json.loads(params) if isinstance(params, str) else params),
+            op=fields["op"],
+            implementation=fields["implementation"],
+            params=Params(json.loads(params) if isinstance(params, str) else params),
+            **axes,
         )
 
     @property
@@ -103,8 +130,8 @@ class Case:
 
     def filters(self) -> list[str]:
         """The options that pick this case out of its suite."""
-        words = ["--op", self.op, "-i", self.implementation, "--shape", shape_text(self.shape)]
-        words += ["--dtype", self.dtype, "--device", self.device, "--threads", str(self.threads)]
+        words = ["--op", self.op, "-i", self.implementation]
+        words += [word for axis in AXES for word in (axis.flag, axis.text(self.value(axis)))]
         return words + [word for param in self.params.words() for word in ("--param", param)]
 
 
@@ -122,15 +149,6 @@ def by_point(items: Iterable[Item]) -> dict[Case, list[Item]]:
     for item in items:
         groups.setdefault(item.point, []).append(item)
     return groups
-
-
-def device_kind(device: str) -> str:
-    """Such as cuda, for cuda:1."""
-    return device.partition(":")[0]
-
-
-def shape_text(shape: Shape) -> str:
-    return "x".join(map(str, shape)) or "scalar"
 
 
 def _plain(value: Any) -> Any:

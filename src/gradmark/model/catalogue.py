@@ -4,9 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from gradmark.model.case import Case, Params, Shape, device_kind
+from gradmark.model.case import Case, Params
+from gradmark.model.devices import device_kind
 from gradmark.model.errors import unknown
 from gradmark.model.op import Contract
+from gradmark.model.shapes import Shape
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,8 @@ from enum import StrEnum
 from typing import Any
 
 from gradmark.model.case import Case
-from gradmark.model.records import Environment, Interval, Measurement, Phase
+from gradmark.model.records import Environment, Interval, Measurement
 
-TIMES: dict[str, Phase] = {"forward_s": "forward", "backward_s": "backward", "total_s": "total"}
-SIZES = ("peak_bytes", "saved_bytes")
-ERRORS = ("value_error", "grad_error")
-METRICS = (*TIMES, *SIZES, *ERRORS)
 STATUS = "status"  # the metric of a case that one side did not measure
 EnvironmentChanges = Mapping[str, tuple[str | None, str | None]]
 
@@ -61,17 +57,18 @@ class Comparison:
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "Comparison":
-        bounds = [fields[name] for name in ("ratio", "low", "high")]
+        rest = dict(fields)
+        bounds = [rest.pop(name) for name in ("ratio", "low", "high")]
         return cls(
-            case=Case.from_json(fields),
-            metric=fields["metric"],
-            verdict=Verdict(fields["verdict"]),
+            metric=rest.pop("metric"),
+            verdict=Verdict(rest.pop("verdict")),
             interval=None if None in bounds else Interval(*bounds),
-            old=fields["old"],
-            new=fields["new"],
-            detectable=fields["detectable"],
-            reason=fields["reason"],
-            third_party=fields["third_party"],
+            old=rest.pop("old"),
+            new=rest.pop("new"),
+            detectable=rest.pop("detectable"),
+            reason=rest.pop("reason"),
+            third_party=rest.pop("third_party"),
+            case=Case.from_json(rest),
         )
 
 

@@ -14,6 +14,13 @@ class GradmarkError(Exception):
     """Bad usage or input. The message names the cause and needs no traceback."""
 
 
+class NewerFormatError(ValueError):
+    """Stored data holds something that only a later gradmark knows."""
+
+    def __str__(self) -> str:
+        return f"{super().__str__()}; upgrade gradmark to read it"
+
+
 class UnavailableError(RuntimeError):
     """An implementation cannot run here or does not cover this case, so the case is skipped."""
 

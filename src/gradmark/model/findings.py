@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from gradmark.model.case import Case, device_kind
+from gradmark.model.case import Case
+from gradmark.model.devices import device_kind
 from gradmark.model.records import Status
 
 Severity = Literal["error", "warning", "note"]

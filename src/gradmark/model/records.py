@@ -5,11 +5,10 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from enum import StrEnum
 from functools import cached_property
-from typing import Literal
 
 from gradmark.model.case import Case
+from gradmark.model.metrics import METRICS, Phase
 
-Phase = Literal["forward", "backward", "total"]
 PHASES: tuple[Phase, ...] = ("forward", "backward", "total")
 Environment = dict[str, str]
 HOST_BOUND = 0.9
@@ -111,6 +110,10 @@ class Measurement:
     def median_s(self, phase: Phase) -> float | None:
         medians = self.observations_s(phase)
         return statistics.median(medians) if medians else None
+
+    def value(self, metric: str) -> float | None:
+        phase = METRICS[metric].phase
+        return self.median_s(phase) if phase else getattr(self, metric)
 
     @property
     def is_host_bound(self) -> bool:

@@ -9,14 +9,13 @@ from gradmark.compare.comparator import Comparator
 from gradmark.model.alerts import Alert, Baseline
 from gradmark.model.case import Case
 from gradmark.model.comparisons import (
-    SIZES,
     STATUS,
-    TIMES,
     Comparison,
     EnvironmentChanges,
     Verdict,
     environment_changes,
 )
+from gradmark.model.metrics import SIZES, TIMES
 from gradmark.model.records import RunHeader, Status
 from gradmark.nightly.evidence import Evidence
 from gradmark.nightly.trend import MIN_NIGHTS_FOR_STEPS, Regression, find_regressions

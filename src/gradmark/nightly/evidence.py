@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 from gradmark.compare.comparator import Thresholds
 from gradmark.model.alerts import NightNotes
 from gradmark.model.case import Case
-from gradmark.model.comparisons import TIMES, Comparison, Verdict, environment_changes
+from gradmark.model.comparisons import Comparison, Verdict, environment_changes
 from gradmark.model.errors import GradmarkError, Warn
 from gradmark.model.findings import Review, review_key
+from gradmark.model.metrics import TIMES
 from gradmark.model.records import Measurement, Run, RunHeader
 from gradmark.nightly.baselines import Pairings
 from gradmark.stats.verdict import GUARD

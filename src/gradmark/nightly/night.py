@@ -65,7 +65,10 @@ def nightly(
         head = replace(head, cases=_with_vanished(head, last, log))
         reviews = review_plan(head, bar)
         header = new_header(names, head.environment, commit, dirty)
-        with RunWriter.create(settings.store, header) as writer, bar(len(head.cases)) as progress:
+        with (
+            RunWriter.create(settings.store, header, head.cases) as writer,
+            bar(len(head.cases)) as progress,
+        ):
             tonight = run(replace(head, reviews=reviews), writer, progress)
         pairings = (
             pair_with_baselines(checkouts, head, tonight, log, bar) if checkouts else Pairings()

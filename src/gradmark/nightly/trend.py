@@ -8,7 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from gradmark.compare.comparator import Comparator
-from gradmark.model.comparisons import ERRORS, SIZES, Comparison, Verdict
+from gradmark.model.comparisons import Comparison, Verdict
+from gradmark.model.metrics import ERRORS, SIZES
 from gradmark.stats.intervals import DRIFT_FREEDOM, MIN_SPREAD, Estimate, robust_spread
 from gradmark.stats.steps import MEMORY, detect_steps
 from gradmark.store.series import Series

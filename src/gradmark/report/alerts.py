@@ -34,8 +34,8 @@ def size_of(alert: Alert) -> str:
     if row.interval is None:
         return f"{alert.status}: {row.reason}".partition("\n")[0]
     values = " → ".join(units.of_metric(row.metric, value) for value in (row.old, row.new))
-    others = ", ".join(units.METRIC_NAMES[name] for name in alert.metrics if name != row.metric)
-    text = f"{units.METRIC_NAMES[row.metric]} {units.change(row.interval)}, {values}"
+    others = ", ".join(units.label_of(name) for name in alert.metrics if name != row.metric)
+    text = f"{units.label_of(row.metric)} {units.change(row.interval)}, {values}"
     return f"{text}; also {others}" if others else text
 
 

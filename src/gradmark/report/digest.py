@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from gradmark.model.case import Case
 from gradmark.model.comparisons import STATUS, Verdict, by_case, nothing_was_compared
+from gradmark.model.metrics import METRICS, Kind
 from gradmark.model.records import Measurement, Status, Winner
 from gradmark.report import units
 from gradmark.report.alerts import cause_of, commands_for, grouped, size_of
@@ -14,16 +15,8 @@ from gradmark.report.wording import host_time
 from gradmark.stats.ranking import across_devices
 
 ALL_WELL = "Nothing needs attention"
-_LABELS = (
-    "wrong",
-    "crashed",
-    "timeout",
-    "error",
-    "slower",
-    "more memory",
-    "less accurate",
-    "missing",
-)
+_WORSE = {Kind.TIME: "slower", Kind.MEMORY: "more memory", Kind.ERROR: "less accurate"}
+_LABELS = ("wrong", "crashed", "timeout", "error", *_WORSE.values(), "missing")  # worst first
 
 
 @dataclass(frozen=True)
@@ -53,7 +46,7 @@ def concerns(report: Report) -> list[Concern]:
         regressed = [x for x in rows if x.verdict is Verdict.REGRESSED and x.metric != STATUS]
         if regressed and not rows[0].third_party:
             text = "; ".join(
-                f"{units.METRIC_NAMES[x.metric]} {units.change(x.interval)}" for x in regressed
+                f"{units.label_of(x.metric)} {units.change(x.interval)}" for x in regressed
             )
             found.setdefault(case, Concern(_label(regressed[0].metric, Status.OK), case, text))
     return sorted(found.values(), key=lambda concern: _LABELS.index(concern.label))
@@ -103,6 +96,4 @@ def lead_of(winner: Winner) -> str:
 def _label(metric: str, status: Status) -> str:
     if not status.is_correct:
         return "missing" if status is Status.SKIPPED else status.value
-    if metric.endswith("_s"):
-        return "slower"
-    return "more memory" if metric.endswith("_bytes") else "less accurate"
+    return _WORSE[METRICS[metric].kind]

@@ -77,7 +77,7 @@ def to_markdown(report: Report) -> str:
             [
                 [
                     case,
-                    units.METRIC_NAMES[row.metric],
+                    units.label_of(row.metric),
                     *(units.of_metric(row.metric, value) for value in (row.old, row.new)),
                     units.change(row.interval),
                     verdict_text(row),

@@ -2,20 +2,10 @@
 
 import math
 
-from gradmark.model.comparisons import SIZES, TIMES
+from gradmark.model.metrics import METRICS, Kind
 from gradmark.model.records import Interval
 
 ABSENT = "-"
-METRIC_NAMES = {
-    "forward_s": "forward",
-    "backward_s": "backward",
-    "total_s": "total",
-    "peak_bytes": "peak memory",
-    "saved_bytes": "saved memory",
-    "value_error": "value error",
-    "grad_error": "gradient error",
-    "status": "status",
-}
 
 
 def digits(value: float) -> str:
@@ -64,7 +54,20 @@ def change(interval: Interval | None) -> str:
 
 
 def of_metric(metric: str, value: float | None) -> str:
-    return (seconds if metric in TIMES else size if metric in SIZES else error)(value)
+    if value is None:
+        return ABSENT
+    if METRICS[metric].kind is Kind.ERROR:
+        return error(value)
+    unit = METRICS[metric].unit
+    if unit in ("s", "B"):
+        return seconds(value) if unit == "s" else size(value)
+    prefixes = {"T": 1e12, "G": 1e9, "M": 1e6, "k": 1e3, "": 1}
+    return _scaled(value, {prefix + unit: x for prefix, x in prefixes.items()}).rstrip()
+
+
+def label_of(metric: str) -> str:
+    """A comparison's metric may also be its case's status."""
+    return METRICS[metric].label if metric in METRICS else metric
 
 
 def count(number: int, noun: str) -> str:

@@ -7,11 +7,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
-from gradmark.model.case import Case, Params, Shape, device_kind
+from gradmark.model.case import Case, Params
 from gradmark.model.catalogue import Catalogue, ImplementationEntry, OpEntry
+from gradmark.model.devices import device_kind
 from gradmark.model.dtypes import DTYPES
 from gradmark.model.findings import Finding, Review, review_key, worst
 from gradmark.model.records import Status
+from gradmark.model.shapes import Shape
 from gradmark.runner.dispatch import dispatch
 from gradmark.runner.plan import Plan
 from gradmark.runner.progress import ProgressBar, ShareDone

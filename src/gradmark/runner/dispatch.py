@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from functools import partial
 
 from gradmark.config.settings import Settings
-from gradmark.model.case import Case, device_kind
+from gradmark.model.case import Case
+from gradmark.model.devices import device_kind
 from gradmark.runner.plan import Plan
 from gradmark.runner.progress import Progress
 from gradmark.runner.remote_tasks import RemoteTask, Result, Task, close_workspace

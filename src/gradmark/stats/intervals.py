@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from scipy.special import stdtrit
 
-from gradmark.model.records import Interval, Phase, ProcessSamples
+from gradmark.model.metrics import Phase
+from gradmark.model.records import Interval, ProcessSamples
 
 # A floor on the spread between processes, since a few observations can agree by chance.
 MIN_SPREAD = 0.005

@@ -5,17 +5,29 @@ Events are applied in the order of their times, so two copies merge by joining t
 
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import assert_never
 
 from gradmark.model.alerts import Alert, Baseline
-from gradmark.model.errors import GradmarkError, Warn
+from gradmark.model.axes import NEWEST_FORMAT
+from gradmark.model.errors import GradmarkError, NewerFormatError, Warn
 from gradmark.model.records import Status
+from gradmark.store.alert_events import (
+    AcceptanceCleared,
+    Accepted,
+    BaselineSet,
+    Closed,
+    Delivery,
+    Event,
+    Raised,
+    event_from_json,
+    event_to_json,
+)
 
 FILE = "alerts.jsonl"
-FORMAT_VERSION = 1
+_MALFORMED = (KeyError, TypeError, ValueError, AttributeError, RecursionError)
 _MERGE_MARKERS = (b"<<<<<<<", b"=======", b">>>>>>>", b"|||||||")
 
 
@@ -31,23 +43,23 @@ class AlertLog:
         for number, event in self._read(warn):
             try:
                 self._apply(event)
-            except (KeyError, TypeError, ValueError, AttributeError):
-                warn(f"{self._path}: line {number} is not an event, and was left out")
+            except TypeError:  # such as a list in place of an id
+                warn(self._not_an_event(number))
 
     def raise_alert(self, alert: Alert) -> None:
-        self._append("update" if alert.key in self.raised else "open", alert.to_json())
+        self._append(Raised(alert, alert.key in self.raised), alert.case.store_format)
 
     def close(self, case_id: str, why: str) -> None:
-        self._append("close", {"id": case_id, "why": why})
+        self._append(Closed(case_id, why))
 
     def accept(self, alert: Alert, note: str) -> None:
-        self._append("accept", {"id": alert.id, "status": alert.status, "note": note})
+        self._append(Accepted(alert.id, alert.status, note))
 
     def clear_acceptance(self, case_id: str) -> None:
-        self._append("mended", {"id": case_id})
+        self._append(AcceptanceCleared(case_id))
 
     def set_baseline(self, baseline: Baseline, case_ids: Iterable[str]) -> None:
-        self._append("baseline", {**baseline.to_json(), "ids": sorted(case_ids)})
+        self._append(BaselineSet(baseline, tuple(sorted(case_ids))))
 
     def unsent_alerts(self, destination: str) -> list[Alert]:
         """The open alerts that it has not been sent, and any whose sending failed."""
@@ -58,28 +70,32 @@ class AlertLog:
         return [alert for key, alert in self.raised.items() if key in unsent]
 
     def record_delivery(self, destination: str, alerts: Iterable[Alert], succeeded: bool) -> None:
-        keys = [alert.key for alert in alerts]
+        keys = tuple(alert.key for alert in alerts)
         if succeeded or not self._failed_to_send.get(destination, set()).issuperset(keys):
-            self._append("sent" if succeeded else "unsent", {"to": destination, "alerts": keys})
+            self._append(Delivery(destination, keys, succeeded))
 
-    def _apply(self, event: Mapping[str, Any]) -> None:
-        kind = event["event"]
-        if kind in ("open", "update"):
-            alert = Alert.from_json(event)
-            self.open[alert.id] = self.raised[alert.key] = alert
-        elif kind in ("close", "accept"):
-            self.open.pop(event["id"], None)
-            if kind == "accept" and not Status(event["status"]).is_correct:
-                self.accepted[event["id"]] = Status(event["status"])
-        elif kind == "mended":
-            self.accepted.pop(event["id"], None)
-        elif kind == "baseline":
-            self.baselines |= dict.fromkeys(event["ids"], Baseline.from_json(event))
-        else:
-            deliveries = {"sent": self._sent, "unsent": self._failed_to_send}[kind]
-            deliveries.setdefault(event["to"], set()).update(event["alerts"])
+    def _apply(self, event: Event) -> None:
+        match event:
+            case Raised(alert):
+                self.open[alert.id] = self.raised[alert.key] = alert
+            case Closed(case_id):
+                self.open.pop(case_id, None)
+            case Accepted(case_id, status):
+                self.open.pop(case_id, None)
+                if not status.is_correct:
+                    self.accepted[case_id] = status
+            case AcceptanceCleared(case_id):
+                self.accepted.pop(case_id, None)
+            case BaselineSet(baseline, case_ids):
+                self.baselines |= dict.fromkeys(case_ids, baseline)
+            case Delivery(destination, keys, succeeded):
+                deliveries = self._sent if succeeded else self._failed_to_send
+                deliveries.setdefault(destination, set()).update(keys)
+            case _:
+                assert_never(event)
 
-    def _read(self, warn: Warn) -> list[tuple[int, dict[str, Any]]]:
+    def _read(self, warn: Warn) -> list[tuple[int, Event]]:
+        """Each event with its line number, oldest first."""
         try:
             lines = self._path.read_bytes().splitlines() if self._path.exists() else []
         except OSError as error:
@@ -89,20 +105,23 @@ class AlertLog:
             if not line.strip() or line.startswith(_MERGE_MARKERS):
                 continue
             try:
-                event = json.loads(line)
-                datetime.fromisoformat(event["time"])
-                is_newer = event["version"] > FORMAT_VERSION
-            except (ValueError, KeyError, TypeError, RecursionError):
-                warn(f"{self._path}: line {number} is not an event, and was left out")
-                continue
-            if is_newer:
-                raise GradmarkError(f"{self._path} is from a newer gradmark; upgrade to read it")
-            events.append((number, event))
-        return sorted(events, key=lambda numbered: numbered[1]["time"])
+                fields = dict(json.loads(line))
+                datetime.fromisoformat(time := fields.pop("time"))
+                if fields.pop("version") > NEWEST_FORMAT:
+                    raise NewerFormatError("it is from a newer gradmark")
+                events.append((time, number, event_from_json(fields)))
+            except NewerFormatError as error:
+                raise GradmarkError(f"{self._path}: line {number}: {error}") from None
+            except _MALFORMED:
+                warn(self._not_an_event(number))
+        return [(number, event) for _, number, event in sorted(events)]
 
-    def _append(self, kind: str, fields: Mapping[str, Any]) -> None:
+    def _not_an_event(self, number: int) -> str:
+        return f"{self._path}: line {number} is not an event, and was left out"
+
+    def _append(self, event: Event, version: int = 1) -> None:
         time = datetime.now(UTC).isoformat(timespec="microseconds")
-        line = json.dumps({"time": time, "event": kind, **fields, "version": FORMAT_VERSION})
+        line = json.dumps({"time": time, **event_to_json(event), "version": version})
         try:
             if not (attributes := self._path.with_name(".gitattributes")).exists():
                 attributes.write_text(f"{FILE} merge=union\n")
@@ -115,4 +134,4 @@ class AlertLog:
                 os.fsync(file.fileno())
         except OSError as error:
             raise GradmarkError(f"cannot write to {self._path}: {error.strerror}") from None
-        self._apply(json.loads(line))
+        self._apply(event)

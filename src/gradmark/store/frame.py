@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from gradmark.model.errors import GradmarkError
 from gradmark.model.records import ISOLATED, Run, RunHeader
-from gradmark.store.rows import SCHEMA, SUMMARY, to_summary
+from gradmark.store.rows import ADDED, SCHEMA, SUMMARY, to_summary
 from gradmark.store.runs import stored_runs
 from gradmark.store.series import headers_by_row
 
@@ -30,7 +30,7 @@ def load(results: str | os.PathLike[str] = "results", *, samples: bool = False) 
         results: The store's folder.
         samples: Add a `samples` column, with the raw timings of each process and turn.
     """
-    columns = [*SUMMARY, "samples"] if samples else SUMMARY
+    columns = [*SUMMARY, "samples"] if samples else [*SUMMARY]
     tables = [pa.schema([*_BEFORE, *map(SCHEMA.field, columns), *_AFTER]).empty_table()]
     problems: list[str] = []
     for run in stored_runs(Path(results).expanduser(), problems.append):
@@ -71,6 +71,7 @@ def _with_headers(table: pa.Table, headers: Sequence[RunHeader], places: object)
 
 
 def _to_pandas(table: pa.Table) -> pd.DataFrame:
-    frame: pd.DataFrame = table.to_pandas()
+    order = sorted(table.column_names, key=lambda name: name in ADDED)
+    frame: pd.DataFrame = table.select(order).to_pandas()
     frame["shape"] = pd.Series([tuple(shape.tolist()) for shape in frame["shape"]], dtype=object)
     return frame

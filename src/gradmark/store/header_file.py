@@ -6,11 +6,11 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from gradmark.model.axes import NEWEST_FORMAT
 from gradmark.model.errors import GradmarkError
 from gradmark.model.records import RunHeader, Shard
 from gradmark.system.files import reading
 
-FORMAT_VERSION = 1
 HEADER = "run.json"
 
 
@@ -31,10 +31,10 @@ class _StoredHeader(BaseModel):
     shard: _StoredShard | None = None
 
 
-def header_text(header: RunHeader) -> str:
+def header_text(header: RunHeader, format_version: int) -> str:
     shard = header.shard
     fields = {
-        "format_version": FORMAT_VERSION,
+        "format_version": format_version,
         "run_id": header.run_id,
         "started": header.started.isoformat(),
         "suites": header.suites,
@@ -50,10 +50,10 @@ def header_text(header: RunHeader) -> str:
 def read_header(folder: Path) -> RunHeader:
     with reading(folder):
         fields = json.loads((folder / HEADER).read_bytes())
-        if fields["format_version"] != FORMAT_VERSION:
+        if fields["format_version"] not in range(1, NEWEST_FORMAT + 1):
             raise GradmarkError(
                 f"{folder} has format version {fields['format_version']!s:.20}, and this "
-                f"gradmark reads version {FORMAT_VERSION}; upgrade gradmark to read it"
+                f"gradmark reads up to version {NEWEST_FORMAT}; upgrade gradmark to read it"
             )
         stored = _StoredHeader.model_validate_json(json.dumps(fields))
         shard = stored.shard

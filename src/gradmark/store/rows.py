@@ -1,5 +1,6 @@
 """A measurement as a row of the store, and back."""
 
+import dataclasses
 import functools
 import json
 import math
@@ -8,9 +9,10 @@ from typing import Any
 
 import pyarrow as pa
 
-from gradmark.model.case import Case
+from gradmark.model.axes import ADDED_AXES, AXES
+from gradmark.model.case import FIELDS, Case
+from gradmark.model.metrics import METRICS, Kind
 from gradmark.model.records import (
-    PHASES,
     Environment,
     Interval,
     Measurement,
@@ -23,61 +25,47 @@ Row = Mapping[str, Any]
 
 _TURN = pa.struct({"forward_ns": pa.list_(pa.int64()), "backward_ns": pa.list_(pa.int64())})
 _PROCESS = pa.struct({"first_call_s": pa.float64(), "turns": pa.list_(_TURN)})
-SCHEMA = pa.schema(
-    {
-        "op": pa.string(),
-        "implementation": pa.string(),
-        "shape": pa.list_(pa.int64()),
-        "dtype": pa.string(),
-        "device": pa.string(),
-        "threads": pa.int64(),
-        "params": pa.string(),
-        "status": pa.string(),
-        "reason": pa.string(),
-        "forward_s": pa.float64(),
-        "backward_s": pa.float64(),
-        "total_s": pa.float64(),
-        "first_call_s": pa.float64(),
-        "peak_bytes": pa.int64(),
-        "saved_bytes": pa.int64(),
-        "value_error": pa.float64(),
-        "grad_error": pa.float64(),
-        "setup_s": pa.float64(),
-        "third_party": pa.bool_(),
-        "baseline": pa.string(),
-        "speedup": pa.float64(),
-        "speedup_low": pa.float64(),
-        "speedup_high": pa.float64(),
-        "host_s": pa.float64(),
-        "environment": pa.string(),  # JSON; null for the run's own
-        "samples": pa.list_(_PROCESS),
-    }
+_AXIS_TYPES = {type(None): pa.list_(pa.int64()), int: pa.int64(), str: pa.string()}  # by default
+_TYPES = {
+    **dict.fromkeys(("op", "implementation", "params", "status", "reason"), pa.string()),
+    **{axis.name: _AXIS_TYPES[type(axis.default)] for axis in AXES},
+    **{x.name: pa.int64() if x.kind is Kind.MEMORY else pa.float64() for x in METRICS.values()},
+    "third_party": pa.bool_(),
+    "baseline": pa.string(),
+    **dict.fromkeys(("speedup", "speedup_low", "speedup_high"), pa.float64()),
+    "environment": pa.string(),  # JSON; null for the run's own
+    "samples": pa.list_(_PROCESS),
+}
+# The first release's columns keep their places in a table. Whatever is added comes after them.
+ORIGINAL_SUMMARY = (
+    *("op", "implementation", "shape", "dtype", "device", "threads", "params", "status", "reason"),
+    *("forward_s", "backward_s", "total_s", "first_call_s", "peak_bytes", "saved_bytes"),
+    *("value_error", "grad_error", "setup_s", "third_party", "baseline"),
+    *("speedup", "speedup_low", "speedup_high", "host_s"),
 )
-IDENTITY = ("op", "implementation", "shape", "dtype", "device", "threads", "params")
-SUMMARY = [name for name in SCHEMA.names if name not in ("environment", "samples")]
-_PLAIN_FIELDS = (
-    "reason",
-    "third_party",
-    "setup_s",
-    "peak_bytes",
-    "saved_bytes",
-    "value_error",
-    "grad_error",
-    "baseline",
-    "host_s",
-)
+_DETAILS = ("environment", "samples")
+ADDED = tuple(name for name in _TYPES if name not in (*ORIGINAL_SUMMARY, *_DETAILS))
+SUMMARY = (*ORIGINAL_SUMMARY, *ADDED)
+SCHEMA = pa.schema({name: _TYPES[name] for name in (*ORIGINAL_SUMMARY, *_DETAILS, *ADDED)})
+# The columns that a stored run may lack, and the value that each then has.
+OPTIONAL = dict.fromkeys(("host_s", "environment", *ADDED)) | {
+    axis.name: axis.default for axis in ADDED_AXES
+}
+# The other metrics are worked out from the samples.
+_STORED_METRICS = [each.name for each in dataclasses.fields(Measurement) if each.name in METRICS]
 
 
 def to_summary(measurement: Measurement) -> Row:
     speedup = measurement.speedup
     bounds = speedup if speedup and speedup.high < math.inf else None
     return {
-        **measurement.case.to_json(),
+        **measurement.case.columns(),
         "params": measurement.case.params.text,
         "status": measurement.status.value,
-        **{name: getattr(measurement, name) for name in _PLAIN_FIELDS},
-        **{f"{phase}_s": measurement.median_s(phase) for phase in PHASES},
-        "first_call_s": measurement.first_call_s,
+        "reason": measurement.reason,
+        "third_party": measurement.third_party,
+        **{name: measurement.value(name) for name in METRICS},
+        "baseline": measurement.baseline,
         "speedup": speedup and speedup.ratio,
         "speedup_low": bounds and bounds.low,
         "speedup_high": bounds and bounds.high,
@@ -99,13 +87,16 @@ def from_row(row: Row) -> Measurement:
     speedup = row["speedup"] and Interval(row["speedup"], *bounds)
     processes = tuple(map(_process, row.get("samples") or ()))
     return Measurement(
-        Case.from_json(row),
+        Case.from_json({name: row[name] for name in FIELDS}),
         Status(row["status"]),
+        reason=row["reason"],
+        third_party=row["third_party"],
         processes=processes,
+        baseline=row["baseline"],
         speedup=speedup,
         reported_s=None if processes else row["total_s"],
         environment=parse_environment(row["environment"]) if row["environment"] else None,
-        **{name: row[name] for name in _PLAIN_FIELDS},
+        **{name: row[name] for name in _STORED_METRICS},
     )
 
 

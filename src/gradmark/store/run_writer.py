@@ -45,8 +45,10 @@ class RunWriter:
             pass
 
     @classmethod
-    def create(cls, store: Path, header: RunHeader, cases: Iterable[Case] = ()) -> Self:
+    def create(cls, store: Path, header: RunHeader, cases: Sequence[Case]) -> Self:
         folder = store / header.run_id
+        # The oldest format that will do, so that an older gradmark reads all that it can.
+        version = max((case.store_format for case in cases), default=1)
         # As they were written, since 1 and 1.0 are one case but may be two different arguments.
         planned = [{**case.to_json(), "params": dict(case.params.values)} for case in cases]
         with writing(store):
@@ -56,7 +58,7 @@ class RunWriter:
             with writing(store):
                 write_whole(folder / CASES, json.dumps(planned).encode())
                 # Last, since this makes the folder a run.
-                write_whole(folder / HEADER, header_text(header).encode())
+                write_whole(folder / HEADER, header_text(header, version).encode())
         except GradmarkError:
             shutil.rmtree(folder, ignore_errors=True)
             raise
@@ -101,7 +103,8 @@ class RunWriter:
 
 def write_run(store: Path, run: Run) -> None:
     """A run that is already whole. It is stored whole, or not at all."""
-    with RunWriter.create(store / f".partial-{os.getpid()}", run.header) as writer:
+    cases = [each.case for each in run.measurements]
+    with RunWriter.create(store / f".partial-{os.getpid()}", run.header, cases) as writer:
         try:
             writer.append(run.measurements)
             writer.seal()

@@ -11,16 +11,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from gradmark.model.case import FIELDS
 from gradmark.model.errors import GradmarkError, Warn
 from gradmark.model.records import Run, RunHeader
 from gradmark.store.header_file import HEADER, read_header
-from gradmark.store.rows import IDENTITY, SCHEMA, from_row
+from gradmark.store.rows import OPTIONAL, SCHEMA, from_row
 from gradmark.system.files import reading
 
 JOURNAL = "journal.jsonl"
 MEASUREMENTS = "measurements.parquet"
 SHARDS_START_WITHIN = timedelta(hours=12)  # so that one night's do not join the next night's
-_OPTIONAL = ("host_s", "environment")  # columns that a stored run may lack
 
 
 @dataclass(frozen=True)
@@ -72,10 +72,13 @@ class StoredRun:
                     table = read_journal(self.folder)
             if table is None:
                 table = pq.ParquetFile(self.folder / MEASUREMENTS).read(columns)
-            for name in {*_OPTIONAL} - {*table.column_names}:
+            for name in OPTIONAL.keys() - table.column_names:
                 table = table.append_column(name, pa.nulls(len(table)))
             table = table.select(columns).cast(pa.schema(map(SCHEMA.field, columns)))
-            if any(table[name].null_count for name in IDENTITY if name in columns):
+            for index, name in enumerate(columns):
+                if (default := OPTIONAL.get(name)) is not None:
+                    table = table.set_column(index, name, pc.fill_null(table[name], default))
+            if any(table[name].null_count for name in FIELDS if name in columns):
                 raise ValueError("a row names no case")
             return table
 

@@ -9,11 +9,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from gradmark.model.case import Case
-from gradmark.model.comparisons import METRICS
+from gradmark.model.case import FIELDS, Case
 from gradmark.model.errors import GradmarkError, Warn
+from gradmark.model.metrics import REPORTED
 from gradmark.model.records import RunHeader
-from gradmark.store.rows import IDENTITY, parse_environment
+from gradmark.store.rows import parse_environment
 from gradmark.store.runs import StoredRun
 from gradmark.system.files import reading
 
@@ -38,7 +38,7 @@ def read_series(runs: Sequence[StoredRun], warn: Warn) -> list[Series]:
     headers: list[RunHeader] = []  # one for each machine of each run
     for run in runs:
         try:
-            table = run.table([*IDENTITY, *METRICS, "environment"])
+            table = run.table([*FIELDS, *REPORTED, "environment"])
             own, place_of_row = headers_by_row(run, table)
         except GradmarkError as error:
             warn(str(error))
@@ -50,9 +50,9 @@ def read_series(runs: Sequence[StoredRun], warn: Warn) -> list[Series]:
         return []
     table, header_of_row = pa.concat_tables(tables).combine_chunks(), np.concatenate(places)
     groups = _rows_by_series(table, pa.array([x.machine for x in headers]), header_of_row)
-    identities = table.select(IDENTITY).take([rows[0] for rows in groups]).to_pylist()
+    identities = table.select(FIELDS).take([rows[0] for rows in groups]).to_pylist()
     columns = {
-        metric: table[metric].cast(pa.float64(), safe=False).to_numpy() for metric in METRICS
+        metric: table[metric].cast(pa.float64(), safe=False).to_numpy() for metric in REPORTED
     }
     found = []
     for identity, rows in zip(identities, groups, strict=True):
@@ -81,7 +81,7 @@ def _rows_by_series(
     table: pa.Table, machines: pa.Array, header_of_row: NDArray[np.int32]
 ) -> list[NDArray[np.intp]]:
     shapes = pc.binary_join(table["shape"].cast(pa.list_(pa.string())), "x")
-    parts = [shapes if name == "shape" else table[name].cast(pa.string()) for name in IDENTITY]
+    parts = [shapes if name == "shape" else table[name].cast(pa.string()) for name in FIELDS]
     codes = np.zeros(len(table), np.int64)
     for part in (machines.take(header_of_row), *(each.combine_chunks() for each in parts)):
         # Column by column, because the joined text of every row would outweigh the table.

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradmark.model.case import Shape
 from gradmark.model.op import Function, Op, keyword_names
+from gradmark.model.shapes import Shape
 
 # One for each output; None for an output that is not floating.
 Cotangents = tuple[Tensor | None, ...]

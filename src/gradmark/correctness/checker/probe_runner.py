@@ -15,11 +15,11 @@ from gradmark.correctness.checker.subject import Subject
 from gradmark.correctness.checker.trial import Fault, NoEvidenceError, RaisedError, Trial
 from gradmark.correctness.checker.wording import setting, write_up
 from gradmark.correctness.probes import FIRST, PROBES
-from gradmark.model.case import Shape, shape_text
 from gradmark.model.dtypes import dtype_name
 from gradmark.model.errors import describe_exception, is_about_a_wrong_gradient
 from gradmark.model.findings import Finding
 from gradmark.model.records import Status
+from gradmark.model.shapes import Shape, shape_text
 from gradmark.tensors.inputs import Inputs
 
 _STATUS = {"error": Status.WRONG, "warning": Status.SUSPECT, "note": Status.OK}

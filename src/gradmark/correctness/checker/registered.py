@@ -9,8 +9,8 @@ import torch
 from gradmark.correctness.checker.refusals import is_deliberate
 from gradmark.correctness.checker.subject import Subject
 from gradmark.correctness.checker.trial import NoEvidenceError, RaisedError
-from gradmark.model.case import Shape
 from gradmark.model.op import Op
+from gradmark.model.shapes import Shape
 from gradmark.tensors.inputs import Inputs, bind_params, make_inputs
 
 # The first is not square, fills no vector or block, and has values enough to reach each branch.

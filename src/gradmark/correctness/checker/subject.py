@@ -13,8 +13,8 @@ from gradmark.correctness.checker.trial import Fault, in_definition, in_implemen
 from gradmark.correctness.oracle import Oracle
 from gradmark.correctness.reference import Reference, largest
 from gradmark.correctness.tolerance import Tolerance
-from gradmark.model.case import Shape
 from gradmark.model.op import Contract, Function
+from gradmark.model.shapes import Shape
 from gradmark.tensors.inputs import (
     Call,
     Cotangents,

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import torch
 
 from gradmark.correctness.oracle import Mismatch
-from gradmark.model.case import Shape
 from gradmark.model.errors import describe_exception
 from gradmark.model.findings import Severity
+from gradmark.model.shapes import Shape
 from gradmark.tensors.inputs import Cotangents, Inputs
 
 

@@ -5,8 +5,8 @@ from torch import Tensor
 from gradmark.correctness.checker.subject import Subject
 from gradmark.correctness.checker.trial import Fault, Trial
 from gradmark.correctness.oracle import Mismatch
-from gradmark.model.case import shape_text
 from gradmark.model.dtypes import dtype_name
+from gradmark.model.shapes import shape_text
 from gradmark.tensors.inputs import Inputs
 
 MAX_SHOWN = 12  # elements of one tensor

@@ -8,7 +8,7 @@ import torch
 
 from gradmark.correctness.checker.subject import Subject
 from gradmark.correctness.checker.trial import Fault, Trial
-from gradmark.model.case import Shape
+from gradmark.model.shapes import Shape
 from gradmark.tensors.inputs import Inputs
 
 # A climb stops at the first size that takes this much CPU time, as the cost may be cubic.

@@ -10,8 +10,8 @@ from torch import Tensor
 from gradmark.correctness.checker.subject import Subject
 from gradmark.correctness.checker.trial import Fault, NoEvidenceError, Trial, in_implementation
 from gradmark.correctness.probes.agreement import SHORT_ROWS
-from gradmark.model.case import Shape
 from gradmark.model.op import Function
+from gradmark.model.shapes import Shape
 from gradmark.tensors.inputs import (
     Evaluation,
     Inputs,

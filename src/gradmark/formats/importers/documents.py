@@ -12,10 +12,11 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from gradmark.config.suites import MAX_CASES, MAX_PARAM_NESTING
-from gradmark.model.axes import parse_device, parse_shape
 from gradmark.model.case import UNKNOWN, Case, Params
+from gradmark.model.devices import parse_device
 from gradmark.model.dtypes import dtype_name
 from gradmark.model.records import Environment, Measurement, Status
+from gradmark.model.shapes import parse_shape
 from gradmark.system.secrets import without_logins
 
 MAX_FILE_BYTES = 512 * 2**20

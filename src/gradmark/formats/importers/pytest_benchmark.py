@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, Field, FiniteFloat
+from pydantic import BaseModel, Field, FiniteFloat, create_model
 
 from gradmark.formats.importers.documents import (
     MAX_RESULTS,
@@ -18,15 +18,22 @@ from gradmark.formats.importers.documents import (
     measured,
 )
 from gradmark.model.case import Case
+from gradmark.model.metrics import METRICS, REPORTED, TIMES, Kind
 from gradmark.model.records import Measurement
 
 TOOL = "pytest-benchmark"
 _WRAPPED = re.compile(r"UNSERIALIZABLE\[(.*)\]", re.DOTALL)
 _Size = Annotated[int, Field(ge=0, lt=2**62)] | None
+_FIGURES: dict[str, Any] = {
+    name: (_Size if METRICS[name].kind is Kind.MEMORY else FiniteFloat | None, None)
+    for name in REPORTED
+    if name not in TIMES
+}
+_Figures = create_model("_Figures", **_FIGURES)
 
 
-class _Ours(BaseModel):
-    """The `extra_info` of gradmark's own plugin and exports."""
+class _OwnCase(BaseModel, extra="allow"):
+    """The axes that format 1 lacks are left for `Case.from_json` to check."""
 
     threads: Annotated[int, Field(ge=0, le=2**16)]
     op: str
@@ -38,11 +45,9 @@ class _Ours(BaseModel):
 
 
 class _Extra(BaseModel):
-    gradmark_case: _Ours
-    peak_bytes: _Size = None
-    saved_bytes: _Size = None
-    value_error: FiniteFloat | None = None
-    grad_error: FiniteFloat | None = None
+    """The `extra_info` of gradmark's own plugin and exports, which also holds `_Figures`."""
+
+    gradmark_case: _OwnCase
 
 
 class _Stats(BaseModel):
@@ -99,13 +104,11 @@ def _measurement(benchmark: _Benchmark, implementation: str) -> Measurement:
     if "gradmark_case" not in (benchmark.extra_info or {}):
         op, _ = _test_and_id(benchmark)
         return measured(foreign_case(op, implementation, _params(benchmark)), median, False, TOOL)
-    extra = _Extra.model_validate(benchmark.extra_info)
-    ours = vars(extra.gradmark_case)
-    params = foreign_case("", "", {"all": ours["params"]}).params.values["all"]
-    case = Case.from_json({**ours, "params": params})
-    return replace(
-        measured(case, median, False, TOOL), **extra.model_dump(exclude={"gradmark_case"})
-    )
+    fields = _Extra.model_validate(benchmark.extra_info).gradmark_case.model_dump()
+    params = foreign_case("", "", {"all": fields["params"]}).params.values["all"]
+    case = Case.from_json({**fields, "params": params})
+    figures = _Figures.model_validate(benchmark.extra_info).model_dump()
+    return replace(measured(case, median, False, TOOL), **figures)
 
 
 def _test_and_id(benchmark: _Benchmark) -> tuple[str, str]:

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from gradmark.formats.csv_text import to_csv
-from gradmark.model.case import shape_text
+from gradmark.model.axes import AXES
 from gradmark.model.comparisons import environment_changes
 from gradmark.model.records import Measurement, RunHeader
+from gradmark.model.shapes import shape_text
 from gradmark.report import units
 from gradmark.report.contents import Report, Track
 from gradmark.report.wording import change_lines
@@ -19,6 +20,8 @@ COLOURS = 12  # report.css defines as many
 def chart_data(report: Report) -> dict[str, Any]:
     rows = ({**to_summary(x), "shape": shape_text(x.case.shape)} for x in report.measurements)
     return {
+        # The shape comes last, since the scaling chart shows every shape.
+        "selectors": [*(axis.name for axis in AXES if axis.name != "shape"), "params", "shape"],
         "styles": list(styles(report).items()),
         "cases": [_case(report, each) for each in report.measurements if each.median_s("total")],
         "runs": _runs(report.runs),
@@ -50,8 +53,9 @@ def _case(report: Report, measurement: Measurement) -> dict[str, Any]:
     totals = measurement.observations_s("total")
     errors = [x for x in (measurement.value_error, measurement.grad_error) if x is not None]
     return {
-        **case.to_json(),
-        "shape": shape_text(case.shape),
+        "op": case.op,
+        "implementation": case.implementation,
+        **{axis.name: axis.text(case.value(axis)) for axis in AXES},
         "params": str(case.params) or "none",
         "size": math.prod(case.shape),
         **{phase: measurement.median_s(phase) for phase in ("forward", "backward", "total")},

@@ -11,6 +11,7 @@ from plotly.offline import get_plotlyjs
 
 from gradmark.model.comparisons import Comparison, Verdict, by_case
 from gradmark.model.findings import Finding, worst
+from gradmark.model.metrics import METRICS, REPORTED, TIMES
 from gradmark.model.records import Measurement, Status
 from gradmark.report import digest, units, wording
 from gradmark.report.contents import Report
@@ -19,6 +20,7 @@ from gradmark.report.html.chart_data import COLOURS, chart_data, styles
 SCRIPTS = ("plotting.js", "ops.js", "history.js", "tables.js")
 GLYPHS = "●■◆▲▼✚✖"  # the symbols of plotting.js, in order
 WIDEST = math.log(2)  # the ends of the axis on which a comparison's interval is drawn
+_AFTER_SPEEDUP = [name for name in REPORTED if name not in TIMES]  # in the table of all cases
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,9 @@ def to_html(report: Report) -> str:
         machines=report.machines if len({*report.machines.values()}) > 1 else {},
         tally=wording.tally_statuses((each.status for each in report.measurements), "case"),
         changed=changed,
+        before_speedup=list(TIMES),
+        after_speedup=_AFTER_SPEEDUP,
+        headings=[*map(_heading, TIMES), "speedup", *map(_heading, _AFTER_SPEEDUP)],
         unchanged=quiet,
         ops=[_section(report, name) for name in ops],
         tracked={track.case for track in report.tracks},
@@ -85,6 +90,10 @@ def to_html(report: Report) -> str:
 
 def anchor_of(op: str) -> str:
     return "op-" + re.sub(r"[^\w]", lambda match: f"-{ord(match[0]):x}-", op)
+
+
+def _heading(metric: str) -> str:
+    return METRICS[metric].short_name or METRICS[metric].label
 
 
 def _span_of(row: Comparison) -> list[float]:

@@ -39,7 +39,7 @@ def show_comparisons(comparisons: Sequence[Comparison]) -> None:
 
 def _cells(row: Comparison) -> list[Cell]:
     return [
-        units.METRIC_NAMES[row.metric],
+        units.label_of(row.metric),
         units.of_metric(row.metric, row.old),
         units.of_metric(row.metric, row.new),
         units.change(row.interval),

@@ -128,7 +128,7 @@ for (const section of document.querySelectorAll(".op")) {
     drawBars(chart("memory"), selectors.chosen, ["peak", "saved"], bytes, false);
     drawAccuracy(chart("accuracy"), selectors.chosen);
   };
-  const keys = ["dtype", "device", "threads", "params", "shape"];
+  const keys = data.selectors;
   const selectors = new Selectors(section.querySelector(".selectors"), cases, keys, paint);
   // Start on the setting with the most cases, at its largest size.
   const setting = (each) => keys.slice(0, -1).map((key) => each[key]).join();
