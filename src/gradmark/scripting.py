@@ -15,6 +15,7 @@ from gradmark.config.settings import Settings, read_settings
 from gradmark.config.suites import Sweep
 from gradmark.config.toml_files import validate
 from gradmark.correctness.checker.reference_choice import ReferenceChoice, choose_reference
+from gradmark.measure.devices import describe_machine, device_for
 from gradmark.model.case import Case, by_point
 from gradmark.model.errors import GradmarkError
 from gradmark.model.op import Contract, Function, Op, created_ops
@@ -26,7 +27,6 @@ from gradmark.stats.speedups import with_speedups
 from gradmark.store.frame import to_frame
 from gradmark.store.headers import in_process_header
 from gradmark.store.run_writer import write_run
-from gradmark.workers.child.jobs import MachineJob
 from gradmark.workers.in_process import InProcessCaseRunner, process_state_restored
 
 
@@ -79,7 +79,7 @@ def benchmark(
     created_ops.remove(op)  # it is no part of any project
     for label, function in functions.items():
         op.implementation(label)(function)
-    environment = recorded_environment(MachineJob().describe_environment(), project, settings)
+    environment = recorded_environment(describe_machine(), project, settings)
     header = in_process_header((), environment, project, Path(results or settings.store))
     with process_state_restored():
         measurements = _measure(op, cases, settings, needs_reference=reference is None)
@@ -96,7 +96,7 @@ def _measure(
     found: dict[Case, Measurement] = {}
     groups = by_point(cases)
     for point in sorted(groups, key=lambda each: math.prod(each.shape)):
-        if skip_reason := MachineJob().device_skip_reason(point.device):
+        if skip_reason := device_for(point.device).skip_reason():
             found |= {
                 case: Measurement(case, Status.SKIPPED, skip_reason) for case in groups[point]
             }

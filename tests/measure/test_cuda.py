@@ -15,6 +15,7 @@ from gradmark.tensors.inputs import Inputs
 from gradmark.workers.parent.case_runner import CaseRunner
 from gradmark.workers.parent.rounds import run_round
 from gradmark.workers.protocol import MAX_GPU_WORKERS
+from gradmark.workers.requests import TakeTurn
 from support.projects import python
 
 MB = 10**6
@@ -128,8 +129,8 @@ class Counted(CaseRunner):
         self.alive.add(self)
         self.counts.append(len(self.alive))
 
-    def _call(self, name, doing, *arguments):
-        return Turn((MB,), (MB,), (1_950_000,)) if name == "take_turn" else 0.1
+    def _call(self, request):
+        return Turn((MB,), (MB,), (1_950_000,)) if isinstance(request, TakeTurn) else 0.1
 
     def _reason_to_store(self, reason):
         return reason

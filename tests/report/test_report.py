@@ -13,6 +13,7 @@ from gradmark.compare.comparator import Comparator
 from gradmark.config.settings import Settings
 from gradmark.model.alerts import Alert, NightNotes
 from gradmark.model.case import Case, Params
+from gradmark.model.environment import Environment
 from gradmark.model.findings import Finding, Review
 from gradmark.model.records import Status
 from gradmark.report.contents import Report
@@ -192,7 +193,7 @@ def test_the_reference_run_reports_in_a_fresh_clone(project):
 
 def test_devices_are_compared_and_imported_results_claim_no_check(browser, project):
     on_card = replace(CASE, implementation="triton", device="cuda")
-    elsewhere = {"machine": "big"}
+    elsewhere = Environment({"machine": "big"})
     cases = [
         *with_speedups([measurement([4e-3] * 3)]),
         *with_speedups([measurement([1e-4] * 3, on_card, host_s=1.9e-4, environment=elsewhere)]),

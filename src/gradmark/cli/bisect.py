@@ -54,7 +54,7 @@ def bisect(
                 f"{revision_label(commit)} {mark}: {why}", stderr=True
             )
         )
-    subjects = {commit: checkouts.repository.subject(commit) for commit in suspects}
+    subjects = {commit: checkouts.repository.git.subject(commit) for commit in suspects}
     if json:
         print_json(
             {**worst.case.columns(), **worst.to_json(), "commit": x, "subject": text}

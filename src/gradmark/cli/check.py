@@ -54,14 +54,14 @@ def check(
     params = chooser.parse_params(param) if param else None
     request = chooser.CheckOptions(names, files, op or [], implementation or [], params, device)
     with ForkServerPool(min(len(usable_cpus()), 4)) as fork_servers:
-        every, default = probe_names(fork_servers)
+        known = probe_names(fork_servers)
         for name in probe or []:
-            if name not in every:
-                raise GradmarkError(unknown("probe", name, every))
-        wanted = {*(probe or default), *(["compile"] if with_compile else [])}
+            if name not in known.every:
+                raise GradmarkError(unknown("probe", name, known.every))
+        wanted = {*(probe or known.default), *(["compile"] if with_compile else [])}
         plan = prepare(project, settings, fork_servers, files).with_devices([device])
         chosen, done = chooser.choose(project, plan.catalogue, request)
-        probes = [name for name in every if name in wanted]
+        probes = [name for name in known.every if name in wanted]
         pending = Checker(plan, probes).review_all(chosen)
         results = []
         for review in itertools.chain(done, pending):

@@ -11,10 +11,10 @@ from gradmark.compare.revisions import both_checkouts, compare_checkouts
 from gradmark.config.filters import Selection
 from gradmark.config.suites import Suite
 from gradmark.model.case import Case
+from gradmark.model.commits import short_commit
 from gradmark.model.comparisons import STATUS, Comparison, Verdict
 from gradmark.model.errors import GradmarkError
 from gradmark.model.records import Status
-from gradmark.project.git import GitError, git
 from gradmark.project.revisions import Repository, RevisionBuildError
 from gradmark.runner.check import review_plan
 from gradmark.runner.plan import Plan
@@ -36,11 +36,9 @@ class Bisection:
 
     def narrow_down(self, report: Callable[[str, Mark, str], None]) -> list[str]:
         """The commits that may be the first bad one: one, unless some cannot be judged."""
-        top, goods, bad, skipped = self.checkouts.repository.top, [self.good], self.bad, set()
+        git, goods, bad, skipped = self.checkouts.repository.git, [self.good], self.bad, set()
         while True:
-            # In the order of how evenly each would split the rest.
-            listed = git(top, "rev-list", "--bisect-all", bad, "--not", *goods)
-            others = [x for x in (line.split()[0] for line in listed.splitlines()) if x != bad]
+            others = git.bisection_order(bad, goods)
             commit = next((each for each in others if each not in skipped), None)
             if commit is None:
                 return [bad, *others]
@@ -116,10 +114,6 @@ def start_bisection(
 
 
 def _require_ancestor(repository: Repository, good: str, bad: str) -> None:
-    try:
-        git(repository.top, "merge-base", "--is-ancestor", good, bad)
-    except GitError:
-        hint = ", or this shallow clone cannot tell" if repository.is_shallow else ""
-        raise GradmarkError(
-            f"{revision_label(good)} is not an ancestor of {revision_label(bad)}{hint}"
-        ) from None
+    if not repository.git.is_ancestor(good, bad):
+        hint = ", or this shallow clone cannot tell" if repository.git.is_shallow() else ""
+        raise GradmarkError(f"{short_commit(good)} is not an ancestor of {short_commit(bad)}{hint}")

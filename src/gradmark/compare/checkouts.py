@@ -12,6 +12,7 @@ from gradmark.config.settings import Settings
 from gradmark.config.suites import Suite, expand
 from gradmark.model.case import Case
 from gradmark.model.catalogue import Catalogue
+from gradmark.model.commits import short_commit
 from gradmark.model.errors import GradmarkError
 from gradmark.project.layout import Project
 from gradmark.project.revisions import Repository, build
@@ -41,7 +42,7 @@ class Checkouts:
 
 
 def revision_label(commit: str | None) -> str:
-    return commit[:10] if commit else "the working tree"
+    return short_commit(commit) if commit else "the working tree"
 
 
 def find_python(given: str | None) -> str:

@@ -8,7 +8,7 @@ from gradmark.compare.comparator import diff_runs
 from gradmark.compare.pairing import comparator_for, pair
 from gradmark.config.settings import Settings
 from gradmark.model.case import Case
-from gradmark.model.comparisons import ComparisonSet, environment_changes
+from gradmark.model.comparisons import ComparisonSet
 from gradmark.model.records import Run
 from gradmark.runner.plan import Plan
 from gradmark.runner.progress import ProgressBar
@@ -45,7 +45,7 @@ def compare_checkouts(
         tuple(row for pairing in pairings for row in pairing.comparisons),
         tuple(pairing.new for pairing in pairings),
         head.environment,
-        environment_changes(base.environment, head.environment),
+        head.environment.changes_since(base.environment),
         is_paired=True,
     )
 
@@ -57,6 +57,6 @@ def compare_runs(old: Run, new: Run, settings: Settings) -> ComparisonSet:
         tuple(diff_runs(old, new, settings.threshold_for, settings.drift)),
         new.measurements,
         new.environment,
-        environment_changes(old.environment, new.environment),
+        new.environment.changes_since(old.environment),
         is_paired=False,
     )

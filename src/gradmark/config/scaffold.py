@@ -1,6 +1,5 @@
 """What `gradmark init` adds to a project. It makes new files, and only appends to old ones."""
 
-import codecs
 import os
 import tomllib
 from collections.abc import Iterator
@@ -9,6 +8,7 @@ from pathlib import Path
 from gradmark.config.settings import read_settings, settings_table
 from gradmark.project.layout import PACKAGE, Project
 from gradmark.system.files import writing
+from gradmark.system.text import decode_file
 
 TEMPLATES = PACKAGE / "templates"
 OP = "softsign"
@@ -36,7 +36,7 @@ def _add_settings(root: Path) -> tuple[str, str]:
         if settings_table(path) is not None:
             return "kept", path.name
         try:
-            tomllib.loads(f"{path.read_text('utf-8-sig')}\n{block}")
+            tomllib.loads(f"{decode_file(path.read_bytes())}\n{block}")
         except ValueError:  # such as an inline `tool` table, which cannot be added to
             return "kept", path.name
     return _append(root, path.name, block)
@@ -47,7 +47,7 @@ def _add_ignore_rules(root: Path, store: Path) -> tuple[str, str]:
     if (root / store).resolve().parent.is_relative_to(root.resolve()):
         rules.append(f"/{(root / store).resolve().relative_to(root.resolve()).as_posix()}/")
     with writing(path):
-        text = path.read_bytes().decode("utf-8-sig", "replace") if path.exists() else ""
+        text = decode_file(path.read_bytes(), "replace") if path.exists() else ""
     present = {line.strip().removesuffix("*").strip("/") for line in text.splitlines()}
     missing = [rule for rule in rules if rule.strip("/") not in present]
     return _append(root, path.name, "\n".join(missing) + "\n") if missing else ("kept", path.name)
@@ -70,7 +70,7 @@ def _append(root: Path, name: str, text: str) -> tuple[str, str]:
         return _create(root, name, text.encode())
     with writing(path):
         old = path.read_bytes()
-        if old.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        if b"\0" in old:  # UTF-16, which appended UTF-8 would corrupt
             return "kept", name
         gap = "" if not old else "\n" if old.endswith(b"\n") else "\n\n"
         with path.open("a", encoding="utf-8", newline="\r\n" if b"\r\n" in old else "\n") as file:

@@ -1,6 +1,5 @@
 """Reads and validates a user's TOML file, with clear messages for its mistakes."""
 
-import codecs
 import re
 import tomllib
 from collections.abc import Iterable
@@ -10,6 +9,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from gradmark.model.errors import GradmarkError, unknown
+from gradmark.system.text import decode_file
 
 MAX_FILE_BYTES = 2**20
 MAX_PROBLEMS = 20  # shown at once
@@ -45,8 +45,7 @@ def read_toml(path: Path, label: str) -> dict[str, Any]:
             data = file.read(MAX_FILE_BYTES + 1)
         if len(data) > MAX_FILE_BYTES:
             raise GradmarkError(f"{label}: larger than the limit of 1 MiB")
-        is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
+        text = decode_file(data)
         # tomllib takes quadratic time and memory over a key of very many parts.
         if any(key.count(".") > MAX_KEY_PARTS for key in re.findall(r"(?m)^[^=#,\n]*", text)):
             raise GradmarkError(f"{label}: a key has more than {MAX_KEY_PARTS} parts")

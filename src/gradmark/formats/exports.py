@@ -38,12 +38,12 @@ def run_as_pytest_benchmark(run: Run) -> str:
     system, _, release = environment.get("system", "").partition(" ")
     document = {
         "machine_info": {
-            "node": environment.get("machine", "unknown"),
+            "node": environment.machine,
             "system": system,
             "release": release,
             "python_implementation": "CPython",
             "python_version": environment.get("python", ""),
-            "cpu": {"brand_raw": environment.get("cpu", "")},
+            "cpu": {"brand_raw": environment.cpu or ""},
         },
         "commit_info": {"id": header.commit or "unversioned", "dirty": bool(header.dirty)},
         "benchmarks": [_benchmark(each) for each in run.measurements if each.median_s("total")],

@@ -17,6 +17,7 @@ from gradmark.project.sources import is_an_environment
 from gradmark.store.rows import to_summary
 from gradmark.store.run_writer import write_run
 from gradmark.store.runs import StoredRun, readable, stored_runs
+from gradmark.system.text import decode_file
 
 # An imported run's id hashes these columns, in this order, so the list must never change.
 _HASHED = (
@@ -123,7 +124,7 @@ def _files_under(top: Path, store: Path) -> Iterator[Path]:
 def _may_be_json(path: Path) -> bool:
     try:
         with path.open("rb") as file:
-            start = file.read(256).lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n")
+            start = decode_file(file.read(256), "replace").lstrip()
     except OSError:
-        start = b""
-    return path.suffix.casefold() == ".json" or (start.startswith(b"{") and path.suffix != ".jsonl")
+        start = ""
+    return path.suffix.casefold() == ".json" or (start.startswith("{") and path.suffix != ".jsonl")

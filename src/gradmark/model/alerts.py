@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gradmark.model.case import Case
-from gradmark.model.comparisons import Comparison, EnvironmentChanges
+from gradmark.model.comparisons import Comparison
+from gradmark.model.environment import EnvironmentChanges
 from gradmark.model.findings import Review
 from gradmark.model.records import Status
 

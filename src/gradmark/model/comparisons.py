@@ -6,10 +6,10 @@ from enum import StrEnum
 from typing import Any
 
 from gradmark.model.case import Case
-from gradmark.model.records import Environment, Interval, Measurement
+from gradmark.model.environment import Environment, EnvironmentChanges
+from gradmark.model.records import Interval, Measurement
 
 STATUS = "status"  # the metric of a case that one side did not measure
-EnvironmentChanges = Mapping[str, tuple[str | None, str | None]]
 
 
 class Verdict(StrEnum):
@@ -103,8 +103,3 @@ def by_case(comparisons: Iterable[Comparison]) -> dict[Case, list[Comparison]]:
 def nothing_was_compared(comparisons: Iterable[Comparison]) -> bool:
     """Whether no case was measured on both sides, so that no regression could have shown."""
     return {row.verdict for row in comparisons} == {Verdict.INCOMPARABLE}
-
-
-def environment_changes(old: Environment, new: Environment) -> EnvironmentChanges:
-    names = [name for name in old | new if old.get(name) != new.get(name)]
-    return {name: (old.get(name), new.get(name)) for name in names}

@@ -7,13 +7,11 @@ from enum import StrEnum
 from functools import cached_property
 
 from gradmark.model.case import Case
+from gradmark.model.environment import Environment
 from gradmark.model.metrics import METRICS, Phase
 
 PHASES: tuple[Phase, ...] = ("forward", "backward", "total")
-Environment = dict[str, str]
 HOST_BOUND = 0.9
-ISOLATED = "isolated"  # the method of a run whose environment names none
-IN_PROCESS = "in-process"
 
 
 class Status(StrEnum):
@@ -157,7 +155,7 @@ class RunHeader:
 
     @property
     def machine(self) -> str:
-        return history_label(self.environment)
+        return self.environment.history_label
 
 
 @dataclass(frozen=True)
@@ -169,7 +167,7 @@ class Run:
         return measurement.environment or self.header.environment
 
     def machine_of(self, measurement: Measurement) -> str:
-        return history_label(self.environment_of(measurement))
+        return self.environment_of(measurement).history_label
 
     @cached_property
     def environment(self) -> Environment:
@@ -179,14 +177,8 @@ class Run:
         for environment in distinct.values() or [self.header.environment]:
             for name, value in environment.items():
                 values.setdefault(name, set()).add(value)
-        return {name: " | ".join(sorted(each)) for name, each in values.items()}
+        return Environment({name: " | ".join(sorted(each)) for name, each in values.items()})
 
 
 def absent(case: Case) -> Measurement:
     return Measurement(case, Status.SKIPPED, "it has no such case")
-
-
-def history_label(environment: Environment) -> str:
-    """Times are comparable only under one label: one machine, measured in one way."""
-    machine = environment.get("machine", "unknown")
-    return f"{machine} ({environment['method']})" if "method" in environment else machine

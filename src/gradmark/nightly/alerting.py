@@ -8,13 +8,8 @@ from dataclasses import dataclass, field, replace
 from gradmark.compare.comparator import Comparator
 from gradmark.model.alerts import Alert, Baseline
 from gradmark.model.case import Case
-from gradmark.model.comparisons import (
-    STATUS,
-    Comparison,
-    EnvironmentChanges,
-    Verdict,
-    environment_changes,
-)
+from gradmark.model.comparisons import STATUS, Comparison, Verdict
+from gradmark.model.environment import EnvironmentChanges
 from gradmark.model.metrics import SIZES, TIMES
 from gradmark.model.records import RunHeader, Status
 from gradmark.nightly.evidence import Evidence
@@ -95,7 +90,7 @@ class AlertUpdater:
             self.tonight.commit,
             bool(self.tonight.dirty),
             tuple(row.metric for row in rows),
-            environment_changes(last_two[0].environment, last_two[-1].environment),
+            last_two[-1].environment.changes_since(last_two[0].environment),
         )
 
     def _about_status(self, known: Evidence) -> Alert | None:
@@ -213,4 +208,4 @@ def _changes_around(series: Series, night: int) -> EnvironmentChanges:
         series.runs[max(night - 2, 0)],
         series.runs[min(night + 1, len(series.runs) - 1)],
     )
-    return environment_changes(before.environment, after.environment)
+    return after.environment.changes_since(before.environment)

@@ -82,7 +82,7 @@ def pair_with_baselines(
         except GradmarkError as error:
             if not isinstance(error, GitError):
                 pairings.unpaired.update(cases)
-            elif not checkouts.repository.is_shallow:
+            elif not checkouts.repository.git.is_shallow():
                 pairings.lost.update(cases)
             pairings.cannot_measure(f"{len(cases)} case(s)", revision_label(commit), str(error))
     return pairings

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from gradmark.compare.comparator import Thresholds
 from gradmark.model.alerts import NightNotes
 from gradmark.model.case import Case
-from gradmark.model.comparisons import Comparison, Verdict, environment_changes
+from gradmark.model.comparisons import Comparison, Verdict
 from gradmark.model.errors import GradmarkError, Warn
 from gradmark.model.findings import Review, review_key
 from gradmark.model.metrics import TIMES
@@ -19,7 +19,6 @@ from gradmark.store.runs import StoredRun
 from gradmark.store.series import Series
 
 NIGHTS_TO_LOSE_A_BASELINE = 3  # nights in a row on which it fails to build or run
-_HOST = {"cpu", "cpus", "memory"}
 
 
 @dataclass(frozen=True)
@@ -58,10 +57,7 @@ class LastNight:
         return {each.case for each in self.measurements if each.status.is_correct}
 
     def ran_on_host_of(self, tonight: RunHeader) -> bool:
-        """A card that has gone changes a machine's label, and not its host."""
-        return self.header is not None and _HOST.isdisjoint(
-            environment_changes(self.header.environment, tonight.environment)
-        )
+        return self.header is not None and tonight.environment.has_host_of(self.header.environment)
 
     def creeping(self, thresholds: Thresholds) -> set[Case]:
         """The cases that had regressed, or had slowed by part of their threshold."""

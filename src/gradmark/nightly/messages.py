@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from gradmark.model.alerts import Alert
 from gradmark.report import units
-from gradmark.report.alerts import cause_of, commands_for, grouped, size_of
+from gradmark.report.alerts import cause_of, commands_for, grouped, heading_for_commands, size_of
 
 MAX_LINE = 400
 CASES_PER_GROUP = 5
@@ -29,7 +29,7 @@ def about_alerts(alerts: Sequence[Alert], closed: Collection[str], limit: int) -
         if len(group) > CASES_PER_GROUP:
             lines.append(f"and {len(group) - CASES_PER_GROUP} more like it")
         if len(group) > 1:
-            lines.append(f"For {group[0].id}, the worst of these:")
+            lines.append(heading_for_commands(group))
         lines.append(cause_of(group[0])[:MAX_LINE])
         lines += [*(f"{name}: {text}" for name, text in commands_for(group[0]).items()), ""]
     return _fitted(title, "\n".join(lines).strip(), ending, limit)

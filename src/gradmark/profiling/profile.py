@@ -21,6 +21,7 @@ from gradmark.project.layout import Project
 from gradmark.project.revisions import Repository
 from gradmark.runner.plan import Plan, prepare
 from gradmark.system.files import writing
+from gradmark.workers import requests
 from gradmark.workers.parent.fork_server_pool import ForkServerPool
 from gradmark.workers.parent.worker import MIN_BUILD_TIMEOUT, Worker
 from gradmark.workers.protocol import CaseError
@@ -110,13 +111,12 @@ def profile(target: ProfileTarget, parent: Path) -> Profile:
         folder.mkdir(parents=True, exist_ok=True)
     timeout = max(plan.settings.timeout, MIN_BUILD_TIMEOUT)
     with Worker(plan.fork_servers) as worker:
-        job = "gradmark.workers.child.jobs:CaseJob"
-        worker.call(job, plan.case_spec(case), timeout=timeout, doing="loading")
-        worker.call("first_call", 0, timeout=timeout, doing="in its first call")
-        worker.call("warm_up", timeout=timeout, doing="warming up")
-        turn = worker.call("take_turn", timeout=timeout, doing="warming up")
+        worker.call(requests.OpenCase(plan.case_spec(case)), timeout)
+        worker.call(requests.FirstCall(0), timeout)
+        worker.call(requests.WarmUp(), timeout)
+        turn = worker.call(requests.TakeTurn(), timeout)
         fitting = round(TRACED_SECONDS * 1e9 / max(min(turn.samples_ns("total")), 1))
         iterations = max(1, min(fitting, MAX_ITERATIONS))
-        worker.call("record_traces", folder, iterations, timeout=timeout, doing="being traced")
+        worker.call(requests.RecordTraces(folder, iterations), timeout)
     phases = (operator_costs(folder, phase, iterations) for phase in ("forward", "backward"))
     return Profile(target.label, tuple(cost for costs in phases for cost in costs))

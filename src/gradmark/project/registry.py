@@ -75,8 +75,6 @@ class Scanner:
             if first is not op:
                 raise ValueError(f"op {op.name!r} is already in {self._defined_in[first, None]}")
 
-    imports_from_elsewhere = staticmethod(isolation.imports_from_elsewhere)
-
     def entries(self) -> dict[str, OpEntry]:
         return {op.name: self._entry(op) for op in created_ops}
 

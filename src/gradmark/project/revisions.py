@@ -11,10 +11,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gradmark.model.errors import GradmarkError
-from gradmark.project.git import GitError, commit_named, git, working_files
+from gradmark.project.git import Git, GitError
 from gradmark.project.layout import Project
 from gradmark.project.sources import is_an_environment
 from gradmark.system.secrets import without_secrets
+from gradmark.system.text import last_lines
 
 BUILD_LINES_SHOWN = 20
 
@@ -31,28 +32,25 @@ class Repository:
     @classmethod
     def of(cls, project: Project) -> "Repository":
         try:
-            top = Path(git(project.root, "rev-parse", "--show-toplevel"))
+            top = Git(project.root).top_level()
         except GitError as error:
             raise GitError(f"revisions need a git repository ({error})") from None
-        return cls(top, git(project.root, "rev-parse", "--show-prefix"))
+        return cls(top, Git(project.root).prefix())
 
     @property
-    def is_shallow(self) -> bool:
-        return git(self.top, "rev-parse", "--is-shallow-repository") == "true"
+    def git(self) -> Git:
+        return Git(self.top)
 
     def resolve(self, revision: str) -> str:
         try:
-            return commit_named(self.top, revision)
+            return self.git.commit_named(revision)
         except GitError:
             advice = (
                 "; this clone is shallow, so run `git fetch --unshallow`, or set `fetch-depth: 0`"
-                if self.is_shallow
+                if self.git.is_shallow()
                 else ""
             )
             raise GitError(f"unknown revision {revision!r}{advice}") from None
-
-    def subject(self, commit: str) -> str:
-        return git(self.top, "show", "--no-patch", "--no-show-signature", "--format=%s", commit)
 
     @contextmanager
     def checkout(self, commit: str | None, store: Path) -> Iterator[Project]:
@@ -81,29 +79,24 @@ def build(project: Project, command: str, python: str, label: str) -> None:
         stderr=subprocess.STDOUT,
     )
     if done.returncode:
-        lines = done.stdout.decode(errors="replace").splitlines()[-BUILD_LINES_SHOWN:]
+        lines = last_lines(done.stdout, BUILD_LINES_SHOWN)
         summary = f"the build of {label} ended with code {done.returncode}"
         raise RevisionBuildError(project.scrubbed("\n".join([summary, *lines])))
 
 
 def _export(top: Path, commit: str, target: Path, index: Path) -> None:
-    """Through an index of its own. `git archive` would leave out files marked export-ignore."""
     target.mkdir(parents=True, exist_ok=True)
     index.unlink(missing_ok=True)
-    private = {"GIT_INDEX_FILE": str(index)}
-    whole = ("-c", "core.sparseCheckout=false", "-c", "core.splitIndex=false")
-    git(top, *whole, "read-tree", commit, **private)
-    git(top, *whole, "checkout-index", "--all", f"--prefix={target}/", **private)
-    for entry in git(top, "ls-tree", "-r", "-z", commit).split("\0"):
-        details, _, name = entry.partition("\t")
-        if details.startswith("160000") and (top / name / ".git").exists():
-            _export(top / name, details.split()[-1], target / name, index)
+    Git(top).export(commit, target, index)
+    for name, its_commit in Git(top).submodules(commit).items():
+        if (top / name / ".git").exists():
+            _export(top / name, its_commit, target / name, index)
 
 
 def _snapshot(top: Path, target: Path, store: Path) -> None:
     """Hidden files go too, as they do in a commit's copy: a build may need them."""
     is_environment = functools.cache(lambda folder: is_an_environment(top / folder))
-    for name in working_files(top):
+    for name in Git(top).working_files():
         source = top / name
         if source.is_relative_to(store) or "__pycache__" in name.parts:
             continue

@@ -12,7 +12,7 @@ from itertools import chain, islice
 from pathlib import Path
 
 from gradmark.model.errors import GradmarkError
-from gradmark.project.git import GitError, working_files
+from gradmark.project.git import Git, GitError
 from gradmark.project.layout import Project
 
 MAX_ARCHIVE_BYTES = 64 * 2**20
@@ -75,14 +75,16 @@ def pack(project: Project, store: Path) -> ProjectArchive:
 
 def _is_key(path: Path) -> bool:
     """Such as the cluster's own TLS key, which may follow its certificates in one file."""
+    if path.suffix.casefold() in _CODE:
+        return False
     with suppress(OSError), path.open("rb") as file:
-        return path.suffix.casefold() not in _CODE and b"PRIVATE KEY-----" in file.read(2**16)
+        return b"PRIVATE KEY-----" in file.read(2**16)
     return False
 
 
 def _known_to_git(root: Path, store: Path) -> Iterator[Path]:
     try:
-        names = working_files(root)
+        names = Git(root).working_files()
     except GitError:
         return
     is_foreign = functools.cache(lambda folder: _is_foreign(root / folder, store))

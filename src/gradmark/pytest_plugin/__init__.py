@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from gradmark.system.text import decode_file
+
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("gradmark")
@@ -31,6 +33,5 @@ def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Col
 
 def _is_a_suite(path: Path) -> bool:
     """By its looks, so that a suite with a mistake in it is reported and not passed over."""
-    text = path.read_bytes().replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe").lower()
-    start = re.sub(rb"#[^\r\n]*|\s", b"", text)
-    return start.startswith((b"include=", b"[[sweep]]", b"[sweep]", b"sweep="))
+    start = re.sub(r"#[^\r\n]*|\s", "", decode_file(path.read_bytes(), "replace").lower())
+    return start.startswith(("include=", "[[sweep]]", "[sweep]", "sweep="))

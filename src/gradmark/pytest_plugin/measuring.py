@@ -85,8 +85,8 @@ class ProjectSession:
         runner.inspect()
         if runner.is_running:
             runner.join_round(0)
-        found, steps = runner.measurement, runner.steps
-        if steps is None:
+        found = runner.measurement
+        if not runner.is_running:
             return found
         benchmark.group, benchmark.param = str(case.point), case.test_id
         # Less the file, so that a case may move to another suite, or be compared with an export.
@@ -95,7 +95,7 @@ class ProjectSession:
         benchmark.extra_info.update(extra_info(found))
         try:
             with numba_threads(case.threads):
-                benchmark(steps.workload.iterate)
+                benchmark(runner.state.case.workload.iterate)
         except (Exception, SystemExit) as error:
             failure = CaseError.of(error)
             return self._plan.unmeasured(case, failure.status, failure.reason)

@@ -1,9 +1,10 @@
 """Alerts in words, for the terminal, messages and reports alike."""
 
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from gradmark.model.alerts import Alert
+from gradmark.model.commits import COMMAND_DIGITS, short_commit
 from gradmark.model.records import Status
 from gradmark.report import units
 from gradmark.report.wording import change_lines
@@ -47,9 +48,8 @@ def cause_of(alert: Alert) -> str:
             if changes
             else "no change of code or environment is known"
         )
-    where = (
-        f"{alert.good[:10]}..{alert.bad[:10]}" if alert.good else f"at or before {alert.bad[:10]}"
-    )
+    bad = short_commit(alert.bad)
+    where = f"{short_commit(alert.good)}..{bad}" if alert.good else f"at or before {bad}"
     if alert.dirty:
         where += " and uncommitted changes"
     if changes:
@@ -62,7 +62,7 @@ def commands_for(alert: Alert) -> dict[str, str]:
     case, is_from_probes = alert.case, "check" in alert.metrics
     filters = ["--op", case.op] if case.implementation == "*" else case.filters()
     selection = [*(word for suite in alert.suites for word in ("--suite", suite)), *filters]
-    good, bad = (alert.good or "")[:12], (alert.bad or "")[:12]
+    good, bad = (short_commit(each or "", COMMAND_DIGITS) for each in (alert.good, alert.bad))
     if alert.status is Status.WRONG or is_from_probes:
         device = [] if case.device == "cpu" else ["--device", case.device]
         commands = {"reproduce": ["check", case.op, "-i", case.implementation, *device]}
@@ -77,3 +77,8 @@ def commands_for(alert: Alert) -> dict[str, str]:
         commands["bisect"] = ["bisect", good, bad, *selection, *probes]
     commands["accept"] = ["alerts", "accept", alert.id]
     return {name: shlex.join(["gradmark", *words]) for name, words in commands.items()}
+
+
+def heading_for_commands(group: Sequence[Alert]) -> str:
+    """A group of several alerts gets the cause and the commands of its first."""
+    return f"For {group[0].id}, the worst of these:"

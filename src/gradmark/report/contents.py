@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 from gradmark.model.alerts import Alert, NightNotes
 from gradmark.model.case import Case
-from gradmark.model.comparisons import EnvironmentChanges
-from gradmark.model.records import Environment, Measurement, RunHeader, Winner
+from gradmark.model.environment import Environment, EnvironmentChanges
+from gradmark.model.records import Measurement, RunHeader, Winner
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Report:
     notes: NightNotes = field(default_factory=NightNotes)
     alerts: Sequence[Alert] = ()
     accepted: frozenset[str] = frozenset()  # ids of cases whose failure is known and accepted
-    environment: Environment = field(default_factory=dict)
+    environment: Environment = field(default_factory=Environment)
     environment_changes: EnvironmentChanges = field(default_factory=dict)
     runs: Sequence[RunHeader] = ()
     tracks: Sequence[Track] = ()

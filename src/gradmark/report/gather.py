@@ -8,7 +8,9 @@ from pathlib import Path
 
 from gradmark.config.settings import Settings
 from gradmark.model.alerts import NightNotes
-from gradmark.model.comparisons import ComparisonSet, environment_changes
+from gradmark.model.commits import short_commit
+from gradmark.model.comparisons import ComparisonSet
+from gradmark.model.environment import Environment
 from gradmark.model.errors import Warn
 from gradmark.model.records import RunHeader
 from gradmark.project.layout import Project
@@ -38,11 +40,9 @@ def report_on_store(settings: Settings, root: Path, run_name: str, warn: Warn) -
     alerts = [x for x in log.open.values() if x.case in cases] if is_latest else notes.alerts
     notes = replace(notes, notices=(*notes.notices, *filter(None, [chosen.gap])))
     before = [each.header for each in runs[:-1] if each.header.machine == header.machine][-1:]
-    commit = (
-        f"commit {header.commit[:10]}{' with changes' * bool(header.dirty)}"
-        if header.commit
-        else ""
-    )
+    commit = f"commit {short_commit(header.commit)}" if header.commit else ""
+    if commit and header.dirty:
+        commit += " with changes"
     return Report(
         ", ".join(header.suites) or header.run_id,
         " · ".join(
@@ -56,8 +56,8 @@ def report_on_store(settings: Settings, root: Path, run_name: str, warn: Warn) -
         notes,
         alerts,
         frozenset(log.accepted),
-        {"run": header.run_id, **run.environment},
-        environment_changes(before[0].environment, header.environment) if before else {},
+        Environment({"run": header.run_id, **run.environment}),
+        header.environment.changes_since(before[0].environment) if before else {},
         [each.header for each in runs],
         _tracks(runs, log, warn),
         winners(measurements),
@@ -96,7 +96,7 @@ def append_summary(report: Report, path: str) -> None:
 
 
 def _command_for(header: RunHeader) -> str:
-    method = header.environment.get("method")
+    method = header.environment.method
     return f"# measured by {method}" if method else shlex.join(["gradmark", "run", *header.suites])
 
 

@@ -3,8 +3,10 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from gradmark.model.comparisons import Comparison, EnvironmentChanges, Verdict, by_case
-from gradmark.model.records import Measurement, Status
+from gradmark.model.commits import short_commit
+from gradmark.model.comparisons import Comparison, Verdict, by_case
+from gradmark.model.environment import EnvironmentChanges
+from gradmark.model.records import Measurement, RunHeader, Status
 from gradmark.report import units
 
 
@@ -41,3 +43,8 @@ def tally_statuses(statuses: Iterable[Status], noun: str) -> str:
     counts = Counter(statuses)
     parts = ", ".join(f"{counts[status]} {status}" for status in Status if counts[status])
     return f"{units.count(counts.total(), noun)}: {parts}".removesuffix(": ")
+
+
+def commit_of(run: RunHeader) -> str:
+    """With a + if the tree had uncommitted changes."""
+    return short_commit(run.commit or units.ABSENT) + ("+" if run.dirty else "")

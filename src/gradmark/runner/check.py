@@ -149,7 +149,7 @@ def _unreviewed(plan: Plan, cases: Sequence[Case], failure: JobFailure) -> list[
 
 def _review_group(plans: Sequence[Plan], cases: Sequence[Case], report: ShareDone) -> list[Review]:
     (plan,) = plans
-    _, probes = probe_names(plan.fork_servers)
+    probes = probe_names(plan.fork_servers).default
     targets = targets_of(plan.catalogue, [case for case in cases if not plan.skip_result(case)])
     reviews = []
     for review in Checker(plan, probes).review_all(targets):

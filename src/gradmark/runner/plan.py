@@ -11,8 +11,9 @@ from gradmark.config.settings import Settings
 from gradmark.config.suites import Suite, expand
 from gradmark.model.case import Case
 from gradmark.model.catalogue import Catalogue, OpFile
+from gradmark.model.environment import Environment
 from gradmark.model.findings import Review, review_key
-from gradmark.model.records import Environment, Measurement, Status, absent
+from gradmark.model.records import Measurement, Status, absent
 from gradmark.project.layout import Project
 from gradmark.project.sources import ProjectArchive, code_digest, pack
 from gradmark.system.hardware import has_glibc, memory_bytes, usable_cpus
@@ -32,7 +33,7 @@ class Plan:
     code: Callable[[], str]  # a digest of the sources, worked out once if it is asked for
     suites: tuple[str, ...] = ()
     cases: tuple[Case, ...] = ()
-    environment: Environment = field(default_factory=dict)
+    environment: Environment = field(default_factory=Environment)
     device_skip_reasons: Mapping[str, str | None] = field(default_factory=dict)
     reviews: tuple[Review, ...] = ()  # what the probes found, where they have run
     cluster: Cluster | None = None  # where its cases are measured, if not here
@@ -137,9 +138,9 @@ def prepare(
 def recorded_environment(facts: Environment, project: Project, settings: Settings) -> Environment:
     """What a survey found, with the settings that bear on a measurement."""
     facts = facts | {
-        "machine": os.environ.get("GRADMARK_MACHINE") or settings.machine or facts["machine"],
+        "machine": os.environ.get("GRADMARK_MACHINE") or settings.machine or facts.machine,
         "allocator": settings.allocator if has_glibc() else "system",
         "seed": str(settings.seed),
-        **({"l2": settings.l2} if "gpu" in facts else {}),
+        **({"l2": settings.l2} if facts.gpu else {}),
     }
-    return {name: project.scrubbed(text) for name, text in facts.items()}
+    return Environment({name: project.scrubbed(text) for name, text in facts.items()})

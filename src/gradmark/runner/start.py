@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 
 from gradmark.config.filters import Selection
 from gradmark.config.suites import Suite
-from gradmark.model.comparisons import environment_changes
 from gradmark.model.errors import GradmarkError, Warn
 from gradmark.model.records import RunHeader, Shard
 from gradmark.project.git import commit_and_dirty
@@ -95,6 +94,6 @@ def _resumable(plan: Plan, warn: Warn) -> Sequence[StoredRun]:
 def _change_since(then: RunHeader, now: RunHeader) -> str | None:
     if (then.code, then.commit) != (now.code, now.commit):
         return "the code or the suites have changed since it started"
-    changes = environment_changes(then.environment, now.environment)
+    changes = now.environment.changes_since(then.environment)
     words = (f"{name} was {old}, and is {new}" for name, (old, new) in changes.items())
     return "; ".join(words) or None

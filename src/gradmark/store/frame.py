@@ -8,8 +8,9 @@ from pathlib import Path
 import pandas as pd
 import pyarrow as pa
 
+from gradmark.model.environment import ISOLATED
 from gradmark.model.errors import GradmarkError
-from gradmark.model.records import ISOLATED, Run, RunHeader
+from gradmark.model.records import Run, RunHeader
 from gradmark.store.rows import ADDED, SCHEMA, SUMMARY, to_summary
 from gradmark.store.runs import stored_runs
 from gradmark.store.series import headers_by_row
@@ -57,8 +58,8 @@ def _with_headers(table: pa.Table, headers: Sequence[RunHeader], places: object)
             "run_id": header.run_id,
             "started": header.started,
             "commit": header.commit,
-            "machine": header.environment.get("machine"),
-            "method": header.environment.get("method", ISOLATED),
+            "machine": header.environment.machine,
+            "method": header.environment.method or ISOLATED,
         }
         for header in headers
     ]

@@ -7,9 +7,10 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from gradmark.model.axes import NEWEST_FORMAT
+from gradmark.model.environment import Environment
 from gradmark.model.errors import GradmarkError
 from gradmark.model.records import RunHeader, Shard
-from gradmark.system.files import reading
+from gradmark.store.damage import reading
 
 HEADER = "run.json"
 
@@ -40,7 +41,7 @@ def header_text(header: RunHeader, format_version: int) -> str:
         "suites": header.suites,
         "commit": header.commit,
         "dirty": header.dirty,
-        "environment": header.environment,
+        "environment": header.environment.to_json(),
         "code": header.code,
         "shard": shard and {"index": shard.index, "count": shard.count, "key": shard.key},
     }
@@ -63,7 +64,7 @@ def read_header(folder: Path) -> RunHeader:
             suites=stored.suites,
             commit=stored.commit,
             dirty=stored.dirty,
-            environment=stored.environment,
+            environment=Environment(stored.environment),
             code=stored.code,
             shard=Shard(shard.index, shard.count, shard.key) if shard else None,
         )

@@ -4,7 +4,8 @@ import secrets
 from datetime import UTC, datetime
 from pathlib import Path
 
-from gradmark.model.records import IN_PROCESS, Environment, RunHeader
+from gradmark.model.environment import IN_PROCESS, Environment
+from gradmark.model.records import RunHeader
 from gradmark.project.git import commit_and_dirty
 from gradmark.project.layout import Project
 

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from gradmark.model.alerts import NightNotes
 from gradmark.model.errors import GradmarkError, Warn
-from gradmark.system.files import reading, write_whole, writing
+from gradmark.store.damage import reading
+from gradmark.system.files import write_whole, writing
 
 FILE = "verdicts.json"
 

@@ -11,15 +11,9 @@ import pyarrow as pa
 
 from gradmark.model.axes import ADDED_AXES, AXES
 from gradmark.model.case import FIELDS, Case
+from gradmark.model.environment import Environment
 from gradmark.model.metrics import METRICS, Kind
-from gradmark.model.records import (
-    Environment,
-    Interval,
-    Measurement,
-    ProcessSamples,
-    Status,
-    Turn,
-)
+from gradmark.model.records import Interval, Measurement, ProcessSamples, Status, Turn
 
 Row = Mapping[str, Any]
 
@@ -77,7 +71,7 @@ def to_row(measurement: Measurement, usual: Environment) -> Row:
     own = measurement.environment
     return {
         **to_summary(measurement),
-        "environment": None if own in (None, usual) else json.dumps(own),
+        "environment": None if own is None or own == usual else json.dumps(own.to_json()),
         "samples": list(map(_samples, measurement.processes)),
     }
 
@@ -102,7 +96,7 @@ def from_row(row: Row) -> Measurement:
 
 @functools.lru_cache(1024)
 def parse_environment(text: str) -> Environment:
-    return {str(name): str(value) for name, value in dict(json.loads(text)).items()}
+    return Environment({str(name): str(value) for name, value in dict(json.loads(text)).items()})
 
 
 def _samples(process: ProcessSamples) -> Row:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from gradmark.model.errors import GradmarkError
-from gradmark.project.git import GitError, commit_named
+from gradmark.project.git import Git, GitError
 from gradmark.store.runs import StoredRun
 
 
@@ -32,7 +32,7 @@ def find_run(runs: Sequence[StoredRun], name: str, root: Path) -> StoredRun:
         raise GradmarkError(f"{len(by_id)} runs start with {name!r}, among them {ids}")
     commit = name
     with suppress(GitError):
-        commit = commit_named(root, name)
+        commit = Git(root).commit_named(name)
     at_commit = [
         run for run in runs if len(commit) > 3 and (run.header.commit or "").startswith(commit)
     ]

@@ -15,6 +15,7 @@ import pyarrow.parquet as pq
 from gradmark.model.case import Case
 from gradmark.model.errors import GradmarkError
 from gradmark.model.records import Measurement, Run, RunHeader
+from gradmark.store.damage import reading
 from gradmark.store.header_file import HEADER, header_text
 from gradmark.store.rows import to_row
 from gradmark.store.runs import (
@@ -23,7 +24,7 @@ from gradmark.store.runs import (
     StoredRun,
     read_journal,
 )
-from gradmark.system.files import reading, write_whole, writing
+from gradmark.system.files import write_whole, writing
 
 CASES = "cases.json"  # what the run set out to measure; it goes with the journal
 

@@ -14,9 +14,9 @@ import pyarrow.parquet as pq
 from gradmark.model.case import FIELDS
 from gradmark.model.errors import GradmarkError, Warn
 from gradmark.model.records import Run, RunHeader
+from gradmark.store.damage import reading
 from gradmark.store.header_file import HEADER, read_header
 from gradmark.store.rows import OPTIONAL, SCHEMA, from_row
-from gradmark.system.files import reading
 
 JOURNAL = "journal.jsonl"
 MEASUREMENTS = "measurements.parquet"
@@ -54,7 +54,9 @@ class StoredRun:
         for shard in self.other_shards:
             table = shard.table(columns)
             if "environment" in columns and shard.header.environment != self.header.environment:
-                own = pc.fill_null(table["environment"], json.dumps(shard.header.environment))
+                own = pc.fill_null(
+                    table["environment"], json.dumps(shard.header.environment.to_json())
+                )
                 table = table.set_column(columns.index("environment"), "environment", own)
             tables.append(table)
         return pa.concat_tables(tables)

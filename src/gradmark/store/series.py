@@ -13,9 +13,9 @@ from gradmark.model.case import FIELDS, Case
 from gradmark.model.errors import GradmarkError, Warn
 from gradmark.model.metrics import REPORTED
 from gradmark.model.records import RunHeader
+from gradmark.store.damage import reading
 from gradmark.store.rows import parse_environment
 from gradmark.store.runs import StoredRun
-from gradmark.system.files import reading
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import os
 from dataclasses import dataclass
 
-from gradmark.model.records import Environment
+from gradmark.model.environment import Environment
 from gradmark.system import hardware
 
 BUSY = 0.25  # load per CPU
@@ -26,11 +26,11 @@ def observe(environment: Environment) -> list[Observation]:
         Observation("software", ", ".join(versions)),
         Observation(
             "compiler",
-            environment.get("compiler", "none found"),
-            None if "compiler" in environment else "Install g++ or set CXX; C++ cases are skipped.",
+            environment.compiler or "none found",
+            None if environment.compiler else "Install g++ or set CXX; C++ cases are skipped.",
         ),
-        Observation("cpu", f"{environment['cpu']}, {cpus} usable, {environment['memory']}"),
-        Observation("devices", ", ".join(filter(None, ["cpu", environment.get("gpu")]))),
+        Observation("cpu", f"{environment.cpu}, {cpus} usable, {environment['memory']}"),
+        Observation("devices", ", ".join(filter(None, ["cpu", environment.gpu]))),
         Observation(
             "governor",
             governor or "not exposed, as on most virtual machines",

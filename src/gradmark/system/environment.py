@@ -10,8 +10,8 @@ from contextlib import suppress
 import torch
 
 import gradmark
+from gradmark.model.environment import Environment, Facts
 from gradmark.model.errors import UnavailableError
-from gradmark.model.records import Environment
 from gradmark.system import hardware
 from gradmark.system.compiler import find_compiler
 
@@ -28,7 +28,7 @@ _VARIABLES = (
 )
 
 
-def describe_environment(devices: Environment) -> Environment:
+def describe_environment(devices: Facts) -> Environment:
     """`devices` is what the accelerators say of themselves."""
     memory_gib = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
     parts = {
@@ -59,7 +59,7 @@ def describe_environment(devices: Environment) -> Environment:
     with suppress(UnavailableError):
         compiler = find_compiler()
         facts |= {"compiler": compiler.version, "compiler_flags": " ".join(compiler.flags)}
-    return {name: value for name, value in facts.items() if value}
+    return Environment({name: value for name, value in facts.items() if value})
 
 
 def _threading_backend() -> str | None:

@@ -1,15 +1,11 @@
-"""Reading and writing that fail with a clear message, and never leave half a file."""
+"""Writing that fails with a clear message, and never leaves half a file."""
 
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import pyarrow as pa
-
 from gradmark.model.errors import GradmarkError
-
-_DAMAGE = (OSError, ValueError, LookupError, TypeError, ArithmeticError, RecursionError)
 
 
 @contextmanager
@@ -18,17 +14,6 @@ def writing(place: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise GradmarkError(f"cannot write to {place}: {error.strerror}") from None
-
-
-@contextmanager
-def reading(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except PermissionError as error:
-        raise GradmarkError(f"cannot read {folder}: {error.strerror}") from None
-    except (*_DAMAGE, pa.ArrowException) as error:
-        cause = " ".join(f"{type(error).__name__}: {error}".split())[:200]
-        raise GradmarkError(f"{folder} is damaged, or is not a run ({cause})") from None
 
 
 def write_whole(path: Path, content: bytes) -> None:

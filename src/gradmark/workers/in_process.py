@@ -4,7 +4,6 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -14,8 +13,10 @@ from gradmark.model.op import Op
 from gradmark.project.layout import Project
 from gradmark.tensors.inputs import random_state_kept
 from gradmark.workers.child.case_steps import CaseSteps
+from gradmark.workers.child.handlers import WorkerState, handle
 from gradmark.workers.parent.case_runner import CaseRunner
-from gradmark.workers.protocol import CaseError
+from gradmark.workers.protocol import CaseError, Result
+from gradmark.workers.requests import Request
 
 
 class InProcessCaseRunner(CaseRunner):
@@ -24,23 +25,25 @@ class InProcessCaseRunner(CaseRunner):
     def __init__(self, op: Op, case: Case, settings: Settings) -> None:
         super().__init__(case, op.implementations[case.implementation].third_party)
         self._op, self._settings = op, settings
-        self.steps: CaseSteps | None = None
+        self.state = WorkerState()
 
     def settle(self) -> None:
         pass
 
     def close(self) -> None:
-        self.steps = None
+        self.state = WorkerState()
 
     def _open(self, round_number: int) -> None:
         torch.set_num_threads(self.measurement.case.threads)  # another may have changed it
         with _as_case_error():
             flush_l2 = self._settings.l2 == "flush"
-            self.steps = CaseSteps(self._op, self.measurement.case, self._settings.seed, flush_l2)
+            self.state.case = CaseSteps(
+                self._op, self.measurement.case, self._settings.seed, flush_l2
+            )
 
-    def _call(self, name: str, doing: str, *arguments: object) -> Any:
+    def _call(self, request: Request[Result]) -> Result:
         with _as_case_error(), numba_threads(self.measurement.case.threads):
-            return getattr(self.steps, name)(*arguments)
+            return handle(self.state, request)
 
     def _reason_to_store(self, reason: str) -> str:
         return Project(Path.cwd()).scrubbed(reason)

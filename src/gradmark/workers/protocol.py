@@ -1,18 +1,21 @@
-"""The messages between the main process and its workers."""
+"""What the requests to a worker and its replies carry."""
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Generic, TypeVar
 
 from gradmark.model.case import Case
 from gradmark.model.catalogue import OpFile
+from gradmark.model.environment import Facts
 from gradmark.model.errors import (
     UnavailableError,
     describe_exception,
     is_about_a_wrong_gradient,
 )
-from gradmark.model.records import Environment, Status
+from gradmark.model.records import Status
 from gradmark.project.layout import Project
+
+Result = TypeVar("Result")
 
 # Slow to import and safe to fork after. Once a worker has needed one, the servers load it.
 FOR_PROBES = (
@@ -44,17 +47,9 @@ class CaseError(Exception):
 
 
 @dataclass(frozen=True)
-class Request:
-    """Call a method of the worker's job, or, as the first request, make the job by its name."""
-
-    name: str
-    arguments: tuple[Any, ...]
-
-
-@dataclass(frozen=True)
-class Reply:
-    value: Any
-    preloadable: tuple[str, ...]
+class Reply(Generic[Result]):
+    result: Result | CaseError
+    preloadable: tuple[str, ...]  # those of `PRELOADABLE` that the worker has imported
 
 
 @dataclass(frozen=True)
@@ -76,4 +71,16 @@ class Inspection:
     mismatch: str | None  # what is wrong with the results
     value_error: float | None
     grad_error: float | None
-    switches: Environment
+    switches: Facts
+
+
+@dataclass(frozen=True)
+class ProbeNames:
+    every: tuple[str, ...]
+    default: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class TrialName:
+    probe: str
+    description: str

@@ -15,9 +15,11 @@ from gradmark.config.suites import MAX_CASES, MAX_PARAM_NESTING
 from gradmark.model.case import UNKNOWN, Case, Params
 from gradmark.model.devices import parse_device
 from gradmark.model.dtypes import dtype_name
-from gradmark.model.records import Environment, Measurement, Status
+from gradmark.model.environment import Environment
+from gradmark.model.records import Measurement, Status
 from gradmark.model.shapes import parse_shape
 from gradmark.system.secrets import without_logins
+from gradmark.system.text import decode_file
 
 MAX_FILE_BYTES = 512 * 2**20
 MAX_RESULTS = MAX_CASES
@@ -45,7 +47,7 @@ def read_json(path: Path) -> Any:
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise ValueError("larger than the limit of 512 MiB")
-        return json.loads(path.read_bytes())
+        return json.loads(decode_file(path.read_bytes()))
     except OSError as error:
         raise ValueError(error.strerror) from None
     except UnicodeDecodeError:
@@ -101,7 +103,7 @@ def disambiguate(measurements: Sequence[Measurement], ids: Sequence[str]) -> lis
 
 
 def facts(**given: object) -> Environment:
-    return {name: plain_text(value) for name, value in given.items() if value}
+    return Environment({name: plain_text(value) for name, value in given.items() if value})
 
 
 def _plain(value: Any, depth: int = 0) -> Any:

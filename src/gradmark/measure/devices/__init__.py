@@ -6,6 +6,8 @@ from gradmark.measure.devices.cpu import Cpu
 from gradmark.measure.devices.cuda import Cuda
 from gradmark.measure.devices.host_timed import HostTimed
 from gradmark.measure.devices.interface import Device
+from gradmark.model.environment import Environment
+from gradmark.system.environment import describe_environment
 
 
 def device_for(name: str, flush_l2: bool = True) -> Device:
@@ -14,3 +16,9 @@ def device_for(name: str, flush_l2: bool = True) -> Device:
     if kind == "cuda":
         return Cuda(torch.cuda, index, flush_l2)
     return Cpu() if kind == "cpu" else HostTimed(kind, index)
+
+
+def describe_machine() -> Environment:
+    """With the cards even if no case uses them, so that a machine keeps one label."""
+    cuda = device_for("cuda")
+    return describe_environment({} if cuda.skip_reason() else cuda.describe())

@@ -4,7 +4,8 @@ from time import perf_counter_ns
 
 from gradmark.measure.devices.interface import Passes, Sample
 from gradmark.measure.memory.heap import count_heap
-from gradmark.model.records import Environment, MemoryUse
+from gradmark.model.environment import Facts
+from gradmark.model.records import MemoryUse
 
 
 class Cpu:
@@ -13,10 +14,10 @@ class Cpu:
     def skip_reason(self) -> None:
         return None
 
-    def describe(self) -> Environment:
+    def describe(self) -> Facts:
         return {}
 
-    def switches(self) -> Environment:
+    def switches(self) -> Facts:
         return {}
 
     def select(self) -> None:

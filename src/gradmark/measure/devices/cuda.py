@@ -11,7 +11,8 @@ from torch import Tensor
 
 from gradmark.measure.devices.host_timed import absence
 from gradmark.measure.devices.interface import Passes, Sample
-from gradmark.model.records import Environment, MemoryUse
+from gradmark.model.environment import Facts
+from gradmark.model.records import MemoryUse
 from gradmark.tensors.inputs import as_outputs
 
 FLUSH_IN_L2S = 2  # the cache does not evict in strict order, so its own size would leave some lines
@@ -31,7 +32,7 @@ class Cuda:
             return f"CUDA does not start: {str(error).splitlines()[0]}"
         return None
 
-    def describe(self) -> Environment:
+    def describe(self) -> Facts:
         cards = [self._cuda.get_device_properties(i) for i in range(self._cuda.device_count())]
         return {
             "gpu": ", ".join(card.name for card in cards),
@@ -41,7 +42,7 @@ class Cuda:
             **self.switches(),
         }
 
-    def switches(self) -> Environment:
+    def switches(self) -> Facts:
         # Not allow_tf32, which raises once fp32_precision has been set.
         backends: Any = torch.backends
         users = {"tf32_matmul": backends.cuda.matmul, "tf32_cudnn": backends.cudnn.conv}

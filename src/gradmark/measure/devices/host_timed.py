@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from gradmark.measure.devices.interface import Passes, Sample
-from gradmark.model.records import Environment
+from gradmark.model.environment import Facts
 
 
 def absence(backend: Any, kind: str, index: int | None) -> str | None:
@@ -26,10 +26,10 @@ class HostTimed:
     def skip_reason(self) -> str | None:
         return absence(torch.get_device_module(self.kind), self.kind, self.index)
 
-    def describe(self) -> Environment:
+    def describe(self) -> Facts:
         return {}
 
-    def switches(self) -> Environment:
+    def switches(self) -> Facts:
         return {}
 
     def select(self) -> None:

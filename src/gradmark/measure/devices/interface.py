@@ -4,7 +4,8 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from gradmark.model.records import Environment, MemoryUse
+from gradmark.model.environment import Facts
+from gradmark.model.records import MemoryUse
 
 Outputs = Tensor | tuple[Tensor, ...]
 
@@ -30,10 +31,10 @@ class Device(Protocol):
     def skip_reason(self) -> str | None:
         """Why it cannot be used, if it cannot."""
 
-    def describe(self) -> Environment:
+    def describe(self) -> Facts:
         """What a run should record of it."""
 
-    def switches(self) -> Environment:
+    def switches(self) -> Facts:
         """Its settings that an op can change, as they now stand."""
 
     def select(self) -> None:

@@ -6,12 +6,10 @@ from typing import Any
 
 from gradmark.formats.csv_text import to_csv
 from gradmark.model.axes import AXES
-from gradmark.model.comparisons import environment_changes
 from gradmark.model.records import Measurement, RunHeader
 from gradmark.model.shapes import shape_text
-from gradmark.report import units
 from gradmark.report.contents import Report, Track
-from gradmark.report.wording import change_lines
+from gradmark.report.wording import change_lines, commit_of
 from gradmark.store.rows import SUMMARY, to_summary
 
 COLOURS = 12  # report.css defines as many
@@ -76,10 +74,8 @@ def _runs(headers: Sequence[RunHeader]) -> list[dict[str, Any]]:
         runs.append(
             {
                 "started": f"{header.started:%Y-%m-%d %H:%M:%S}",
-                "commit": (header.commit or units.ABSENT)[:10] + "+" * bool(header.dirty),
-                "changes": change_lines(
-                    environment_changes(before.environment, header.environment)
-                ),
+                "commit": commit_of(header),
+                "changes": change_lines(header.environment.changes_since(before.environment)),
             }
         )
     return runs

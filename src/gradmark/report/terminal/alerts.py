@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from gradmark.model.alerts import Alert
-from gradmark.report.alerts import cause_of, commands_for, grouped, size_of
+from gradmark.report.alerts import cause_of, commands_for, grouped, heading_for_commands, size_of
 from gradmark.report.terminal.console import indent, say
 
 
@@ -13,7 +13,7 @@ def show_alerts(alerts: Iterable[Alert]) -> None:
             say((alert.id, "bold red"), (f"  {alert.case}", "bold"))
             say(indent(size_of(alert), 2))
         if len(group) > 1:
-            say((f"For {group[0].id}, the worst of these:", "bold"))
+            say((heading_for_commands(group), "bold"))
         say(f"  since run {group[0].opened}; {cause_of(group[0])}")
         for name, command in commands_for(group[0]).items():
             say((f"  {name + ':':11}", "dim"), command)

@@ -5,10 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gradmark.model.comparisons import environment_changes
 from gradmark.report import units
 from gradmark.report.terminal.console import aligned, say
-from gradmark.report.wording import change_lines
+from gradmark.report.wording import change_lines, commit_of
 from gradmark.store.series import Series
 
 _BARS = "▁▂▃▄▅▆▇█"
@@ -25,8 +24,8 @@ def show_series(series: Series, metric: str, steps: Sequence[int], nights_listed
     for night in sorted({*steps, *range(max(len(values) - nights_listed, 0), len(values))}):
         run, before = series.runs[night], series.runs[max(night - 1, 0)]
         remarks = ["new level"] if night in steps else []
-        remarks += change_lines(environment_changes(before.environment, run.environment))
-        commit = (run.commit or units.ABSENT)[:10] + "+" * bool(run.dirty)
+        remarks += change_lines(run.environment.changes_since(before.environment))
+        commit = commit_of(run)
         value = units.of_metric(metric, _number(values[night]))
         rows.append([f"{run.started:%Y-%m-%d %H:%M}", commit, value, "; ".join(remarks)])
     for line in aligned(rows, [2]):

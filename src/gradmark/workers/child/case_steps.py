@@ -19,14 +19,14 @@ from gradmark.workers.protocol import CaseError, Inspection
 
 class CaseSteps:
     def __init__(self, op: Op, case: Case, seed: int, flush_l2: bool) -> None:
-        self._op, self._case, self._seed = op, case, seed
+        self._op, self.case, self._seed = op, case, seed
         self._device = device_for(case.device, flush_l2)
         self._device.select()
         function = op.implementations[case.implementation].resolve()
         self._function = bind_params(function, op, case.params.values)
 
     def first_call(self, round_number: int) -> float:
-        case = self._case
+        case = self.case
         dtype, device = getattr(torch, case.dtype), torch.device(case.device)
         with _errors_attributed_to("inputs"):
             self._inputs = make_inputs(
@@ -37,7 +37,7 @@ class CaseSteps:
 
     def inspect(self) -> Inspection:
         with _errors_attributed_to("the reference"):
-            function = bind_params(self._op.reference, self._op, self._case.params.values)
+            function = bind_params(self._op.reference, self._op, self.case.params.values)
             reference = Reference(function, self._inputs, self._seed)
         if reference.is_uninformative:
             raise CaseError(Status.ERROR, "the reference is not finite on the op's own inputs")
@@ -55,7 +55,7 @@ class CaseSteps:
 
     def take_turn(self) -> Turn:
         turn = self.workload.take_turn()
-        if (threads := torch.get_num_threads()) != self._case.threads:
+        if (threads := torch.get_num_threads()) != self.case.threads:
             raise CaseError(Status.ERROR, f"the op changed torch's thread count to {threads}")
         return turn
 

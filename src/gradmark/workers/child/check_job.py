@@ -15,14 +15,12 @@ from gradmark.model.errors import UnavailableError, describe_exception
 from gradmark.model.findings import Finding
 from gradmark.model.records import Status
 from gradmark.system.processes import limit_memory
-from gradmark.workers.child.jobs import enter
-from gradmark.workers.protocol import CaseError, CaseSpec
+from gradmark.workers.child.case_job import enter
+from gradmark.workers.protocol import CaseError, CaseSpec, ProbeNames, TrialName
 
 
-class ProbeNames:
-    def names(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
-        """All probes, and those that run by default."""
-        return tuple(PROBES), DEFAULT
+def probe_names() -> ProbeNames:
+    return ProbeNames(tuple(PROBES), DEFAULT)
 
 
 class CheckJob:
@@ -59,9 +57,9 @@ class CheckJob:
         self._probe_runner = ProbeRunner(subject, probes)
         return time.perf_counter() - start
 
-    def next_step(self) -> tuple[str, str] | None:
+    def next_step(self) -> TrialName | None:
         step = self._probe_runner.next_step()
-        return (step.probe, step.description) if step else None
+        return TrialName(step.probe, step.description) if step else None
 
     def run_step(self) -> Finding | None:
         finding = self._probe_runner.run_step()

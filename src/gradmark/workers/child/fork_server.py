@@ -8,14 +8,26 @@ import importlib
 import os
 import signal
 import warnings
+from collections.abc import Iterable
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
+from typing import assert_never
 
 import torch
 
 from gradmark.system.processes import die_with_parent, signal_group
 from gradmark.workers.child import worker
+from gradmark.workers.fork_requests import (
+    Fork,
+    Forked,
+    ForkReply,
+    ForkRequest,
+    Preload,
+    Ready,
+    Reap,
+    Reaped,
+)
 
 
 def serve(descriptor: int) -> None:
@@ -23,22 +35,27 @@ def serve(descriptor: int) -> None:
     _warm_up()
     workers: set[int] = set()
     try:
-        connection.send("ready")
+        connection.send(Ready())
         while True:
-            request, argument = connection.recv()
-            if request == "fork":
-                workers.add(pid := _fork(connection))
-                connection.send(pid)
-            elif request == "reap":
-                workers.discard(argument)
-                connection.send(os.waitstatus_to_exitcode(os.waitpid(argument, 0)[1]))
-            else:
-                _preload(argument)
-                connection.send("ready")
+            connection.send(_handle(connection.recv(), connection, workers))
     except (EOFError, OSError):  # the main process has finished, or was killed
         for pid in workers:
             signal_group(pid, signal.SIGKILL)
         os._exit(0)
+
+
+def _handle(request: ForkRequest, connection: Connection, workers: set[int]) -> ForkReply:
+    match request:
+        case Fork():
+            workers.add(pid := _fork(connection))
+            return Forked(pid)
+        case Reap(pid):
+            workers.discard(pid)
+            return Reaped(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+        case Preload(modules):
+            _preload(modules)
+            return Ready()
+    assert_never(request)
 
 
 def _warm_up() -> None:
@@ -46,10 +63,10 @@ def _warm_up() -> None:
     torch.set_num_threads(1)
     # The first backward with a cotangent imports sympy. Running one here instead would start
     # the autograd engine's device threads, which do not survive a fork.
-    _preload(["torch.fx.experimental.symbolic_shapes", "gradmark.workers.child.jobs"])
+    _preload(["torch.fx.experimental.symbolic_shapes"])
 
 
-def _preload(modules: list[str]) -> None:
+def _preload(modules: Iterable[str]) -> None:
     # Where NVML cannot count the cards, as under MIG, an import that asks would start the driver.
     is_risky = torch.version.cuda is not None and torch.cuda._device_count_nvml() < 0
     gc.disable()

@@ -1,13 +1,14 @@
-"""A worker's side: makes one job, and calls its methods until told to stop."""
+"""A worker's main loop: it answers requests until it is killed."""
 
 import faulthandler
 import os
-import pkgutil
 import sys
 from multiprocessing.connection import Connection
 
 from gradmark.system.processes import volunteer_for_oom_kill
-from gradmark.workers.protocol import PRELOADABLE, CaseError, Reply, Request
+from gradmark.workers.child.handlers import WorkerState, handle
+from gradmark.workers.protocol import PRELOADABLE, CaseError, Reply
+from gradmark.workers.requests import Request
 
 
 def serve(descriptor: int) -> None:
@@ -17,16 +18,13 @@ def serve(descriptor: int) -> None:
     os.register_at_fork(after_in_child=connection.close)
     volunteer_for_oom_kill()
     faulthandler.enable(all_threads=False)
-    job = None
+    state = WorkerState()
     while True:
-        request: Request = connection.recv()
+        request: Request[object] = connection.recv()
         try:
-            if job is None:
-                job, value = pkgutil.resolve_name(request.name)(*request.arguments), None
-            else:
-                value = getattr(job, request.name)(*request.arguments)
+            result = handle(state, request)
         except BaseException as error:  # an op may call sys.exit
-            value = CaseError.of(error)
+            result = CaseError.of(error)
         if connection.closed:  # this is a process that the op forked, and it has come back here
             os._exit(0)
-        connection.send(Reply(value, tuple(name for name in PRELOADABLE if name in sys.modules)))
+        connection.send(Reply(result, tuple(name for name in PRELOADABLE if name in sys.modules)))

@@ -10,17 +10,12 @@ from dataclasses import replace
 from typing import Any
 
 from gradmark.model.case import Case
-from gradmark.model.records import (
-    Environment,
-    Measurement,
-    MemoryUse,
-    ProcessSamples,
-    Status,
-    Turn,
-)
+from gradmark.model.environment import Facts
+from gradmark.model.records import Measurement, ProcessSamples, Status, Turn
+from gradmark.workers import requests
 from gradmark.workers.parent.fork_server_pool import ForkServerPool
 from gradmark.workers.parent.worker import Worker
-from gradmark.workers.protocol import CaseError, CaseSpec, Inspection
+from gradmark.workers.protocol import CaseError, CaseSpec, Result
 
 _OUT_OF_MEMORY = re.compile("can't allocate memory|MemoryError|bad_alloc")
 
@@ -30,7 +25,7 @@ class CaseRunner(ABC):
 
     def __init__(self, case: Case, third_party: bool) -> None:
         self.measurement = Measurement(case, Status.OK, third_party=third_party)
-        self.switches: Environment = {}  # of its device, once the op has run
+        self.switches: Facts = {}  # of its device, once the op has run
         self._turns: list[Turn] = []
         self._first_call_s = 0.0
 
@@ -47,7 +42,7 @@ class CaseRunner(ABC):
         """Set up a fresh `CaseSteps`."""
 
     @abstractmethod
-    def _call(self, name: str, doing: str, *arguments: object) -> Any:
+    def _call(self, request: requests.Request[Result]) -> Result:
         """Take one of its steps. A failure is a `CaseError`."""
 
     @abstractmethod
@@ -63,26 +58,25 @@ class CaseRunner(ABC):
             start = time.perf_counter()
             self._start(0)
             self._update(setup_s=time.perf_counter() - start)
-            inspection: Inspection = self._call("inspect", "being checked against the reference")
+            inspection = self._call(requests.Inspect())
             self._update(value_error=inspection.value_error, grad_error=inspection.grad_error)
             self.switches = inspection.switches
             if inspection.mismatch:
                 raise CaseError(Status.WRONG, inspection.mismatch)
-            use: MemoryUse | None = self._call("count_memory", "its memory was counted")
-            if use:
-                self._update(**vars(use))
+            if use := self._call(requests.CountMemory()):
+                self._update(peak_bytes=use.peak_bytes, saved_bytes=use.saved_bytes)
         self.close()
 
     def join_round(self, round_number: int) -> None:
         with self._recording_failure():
             self._start(round_number)
-            self._call("warm_up", "warming up")
+            self._call(requests.WarmUp())
 
     def take_turn(self) -> float:
         """Returns the seconds that its samples cover."""
         if self.is_running:
             with self._recording_failure():
-                self._turns.append(self._call("take_turn", "being timed"))
+                self._turns.append(self._call(requests.TakeTurn()))
                 return sum(self._turns[-1].samples_ns("total")) / 1e9
         return 0.0
 
@@ -100,7 +94,7 @@ class CaseRunner(ABC):
     def _start(self, round_number: int) -> None:
         self._turns = []
         self._open(round_number)
-        self._first_call_s = self._call("first_call", "in its first call", round_number)
+        self._first_call_s = self._call(requests.FirstCall(round_number))
 
     def _update(self, **fields: Any) -> None:
         self.measurement = replace(self.measurement, **fields)
@@ -135,12 +129,11 @@ class WorkerCaseRunner(CaseRunner):
 
     def _open(self, round_number: int) -> None:
         self._worker = Worker(self._fork_servers, round_number)
-        job = "gradmark.workers.child.jobs:CaseJob"
-        self._worker.load(job, self._spec, timeout=self._timeout, doing="loading")
+        self._call(requests.OpenCase(self._spec))
 
-    def _call(self, name: str, doing: str, *arguments: object) -> Any:
+    def _call(self, request: requests.Request[Result]) -> Result:
         assert self._worker is not None
-        return self._worker.call(name, *arguments, timeout=self._timeout, doing=doing)
+        return self._worker.call(request, self._timeout)
 
     def _reason_to_store(self, reason: str) -> str:
         if self._spec.case.device == "cpu" and _OUT_OF_MEMORY.search(reason):

@@ -1,15 +1,15 @@
 """Asks workers what a project registers and what the machine offers."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 from gradmark.model.catalogue import BrokenFile, Catalogue, OpFile
+from gradmark.model.environment import Environment
 from gradmark.model.errors import GradmarkError
-from gradmark.model.records import Environment
 from gradmark.project.layout import Project
+from gradmark.workers import requests
 from gradmark.workers.parent.fork_server_pool import ForkServerPool
 from gradmark.workers.parent.worker import Worker
-from gradmark.workers.protocol import CaseError
+from gradmark.workers.protocol import CaseError, Result
 
 START_TIMEOUT = 120.0
 
@@ -23,18 +23,18 @@ def discover(
     while True:
         # A new worker after each failure, since a failed import leaves half of itself behind.
         with Worker(fork_servers) as worker:
-            ask(worker, "gradmark.project.registry:Scanner", project)
+            ask(worker, requests.OpenProject(project))
             for file in pending:
                 try:
-                    worker.load("scan", file, timeout=timeout, doing="importing it")
+                    worker.call(requests.ScanFile(file), timeout)
                 except CaseError as error:
                     broken.append(BrokenFile(file, error.reason))
                     pending.remove(file)
                     break
             else:
-                if problem := ask(worker, "imports_from_elsewhere"):
+                if problem := ask(worker, requests.FindImportsFromElsewhere()):
                     raise GradmarkError(problem)
-                return Catalogue(ask(worker, "entries"), tuple(broken))
+                return Catalogue(ask(worker, requests.ListOps()), tuple(broken))
 
 
 def survey(
@@ -42,15 +42,14 @@ def survey(
 ) -> tuple[Environment, dict[str, str | None]]:
     """The environment, and for each device why it cannot be used, if it cannot."""
     with Worker(fork_servers) as worker:
-        ask(worker, "gradmark.workers.child.jobs:MachineJob")
         skip_reasons = {
-            device: ask(worker, "device_skip_reason", device) for device in set(devices)
+            device: ask(worker, requests.DeviceSkipReason(device)) for device in set(devices)
         }
-        return ask(worker, "describe_environment"), skip_reasons
+        return ask(worker, requests.DescribeEnvironment()), skip_reasons
 
 
-def ask(worker: Worker, name: str, *arguments: object) -> Any:
+def ask(worker: Worker, request: requests.Request[Result]) -> Result:
     try:
-        return worker.call(name, *arguments, timeout=START_TIMEOUT, doing="starting up")
+        return worker.call(request, START_TIMEOUT)
     except CaseError as error:
         raise GradmarkError(f"a worker failed before any case began: {error.reason}") from None

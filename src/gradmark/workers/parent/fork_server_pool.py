@@ -10,11 +10,14 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import send_handle
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from gradmark.model.errors import GradmarkError
 from gradmark.system.secrets import without_secrets
+from gradmark.system.text import last_lines
+from gradmark.workers.fork_requests import Fork, Forked, ForkReply, Preload, Ready, Reap, Reaped
 
+Reply = TypeVar("Reply", bound=ForkReply)
 _BOOTSTRAP = Path(__file__).parents[1] / "child" / "bootstrap.py"
 # Thread pools that start at import would not survive a fork. Workers set their own counts.
 _ENVIRONMENT = {
@@ -43,10 +46,10 @@ class ForkServer:
             self._start()
         self.wait_until_idle()
         try:
-            self._connection.send(("fork", None))
+            self._connection.send(Fork())
             for descriptor in (channel, errors):
                 send_handle(self._connection, descriptor, self._process.pid)
-            return int(self._connection.recv())
+            return self._receive(Forked).pid
         except (EOFError, OSError):
             raise self._death() from None
 
@@ -54,8 +57,8 @@ class ForkServer:
         """The worker's exit code, negative for a signal; None if the server has gone too."""
         try:
             self.wait_until_idle()
-            self._connection.send(("reap", pid))
-            return int(self._connection.recv())
+            self._connection.send(Reap(pid))
+            return self._receive(Reaped).exit_code
         except (EOFError, OSError, GradmarkError):
             self._process.kill()
             self._process.wait()
@@ -65,13 +68,13 @@ class ForkServer:
         if new := [module for module in modules if module not in self._preloaded]:
             self._preloaded.update(new)
             with suppress(OSError):
-                self._connection.send(("preload", new))
+                self._connection.send(Preload(tuple(new)))
                 self._pending_replies += 1
 
     def wait_until_idle(self) -> None:
         try:
             while self._pending_replies:
-                self._connection.recv()
+                self._receive(Ready)
                 self._pending_replies -= 1
                 self._was_ready = True
         except (EOFError, OSError):
@@ -88,6 +91,11 @@ class ForkServer:
         self._process.kill()
         self._process.wait()
         self._log.close()
+
+    def _receive(self, kind: type[Reply]) -> Reply:
+        reply = self._connection.recv()
+        assert isinstance(reply, kind), f"expected {kind.__name__}, and got {reply}"
+        return reply
 
     def _start(self) -> None:
         try:
@@ -115,7 +123,7 @@ class ForkServer:
 
     def _death(self) -> GradmarkError:
         self._log.seek(0)
-        last_line = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
+        last_line = "".join(last_lines(self._log.read(), 1))
         return GradmarkError(f"{self._python} cannot serve workers: {last_line or 'it has ended'}")
 
 

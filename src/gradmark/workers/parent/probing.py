@@ -1,13 +1,13 @@
 """Steps a worker through the probes. A crash or a hang costs one probe, and is a finding."""
 
 from collections.abc import Sequence
-from functools import partial
 
 from gradmark.model.findings import Finding
+from gradmark.workers import requests
 from gradmark.workers.parent.discovery import ask
 from gradmark.workers.parent.fork_server_pool import ForkServerPool
 from gradmark.workers.parent.worker import MIN_BUILD_TIMEOUT, Worker
-from gradmark.workers.protocol import CaseError, CaseSpec
+from gradmark.workers.protocol import CaseError, CaseSpec, ProbeNames
 
 # A trial is about as large as the first call, but may have to compile for a new dtype.
 MIN_TRIAL_TIMEOUT = 20.0
@@ -26,21 +26,14 @@ def run_probes(
     while remaining:
         probe, where = "", ""
         with Worker(fork_servers, slot) as worker:
-            call = partial(worker.call, timeout=max(timeout, MIN_BUILD_TIMEOUT))
             try:
-                job = "gradmark.workers.child.check_job:CheckJob"
-                worker.load(job, spec, timeout=timeout, doing="loading")
-                first_call_s = call(
-                    "begin",
-                    remaining,
-                    timeout=timeout,
-                    doing="in its first call",
-                )
+                worker.call(requests.OpenCheck(spec), timeout)
+                first_call_s = worker.call(requests.BeginProbes(tuple(remaining)), timeout)
                 limit = max(MIN_TRIAL_TIMEOUT, TRIAL_TIMEOUT_IN_FIRST_CALLS * first_call_s)
                 limit = timeout if "compile" in probes else min(timeout, limit)
-                while step := call("next_step", doing="deriving inputs"):
-                    probe, where = step[0], f"On {step[1]}: "
-                    if finding := call("run_step", timeout=limit, doing="it ran"):
+                while trial := worker.call(requests.NextTrial(), max(timeout, MIN_BUILD_TIMEOUT)):
+                    probe, where = trial.probe, f"On {trial.description}: "
+                    if finding := worker.call(requests.RunTrial(), limit):
                         findings.append(finding)
                 remaining = []
             except CaseError as error:
@@ -49,9 +42,6 @@ def run_probes(
     return findings
 
 
-def probe_names(fork_servers: ForkServerPool) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """All probes, and those that run by default."""
+def probe_names(fork_servers: ForkServerPool) -> ProbeNames:
     with Worker(fork_servers) as worker:
-        ask(worker, "gradmark.workers.child.check_job:ProbeNames")
-        every, default = ask(worker, "names")
-    return every, default
+        return ask(worker, requests.ListProbes())

@@ -1,6 +1,7 @@
 """The main process's handle on one worker. Whatever goes wrong in it becomes a `CaseError`."""
 
 import os
+import re
 import signal
 import socket
 import time
@@ -13,8 +14,10 @@ import psutil
 
 from gradmark.model.records import Status
 from gradmark.system.processes import signal_group
+from gradmark.system.text import last_lines
 from gradmark.workers.parent.fork_server_pool import ForkServerPool
-from gradmark.workers.protocol import CaseError, Reply, Request
+from gradmark.workers.protocol import CaseError, Reply, Result
+from gradmark.workers.requests import Request
 
 MIN_LOAD_TIMEOUT = 15.0
 MIN_BUILD_TIMEOUT = 120.0
@@ -37,26 +40,21 @@ class Worker:
         self._last_output = b""
         self._exit_code: int | None = None
 
-    def load(self, name: str, *arguments: object, timeout: float, doing: str) -> Any:
-        """As `call`, for a request that imports. A build cut short would never reach the cache."""
-        limit = max(timeout, MIN_LOAD_TIMEOUT)
-        return self.call(name, *arguments, timeout=limit, doing=doing, may_build=True)
-
-    def call(
-        self, name: str, *arguments: object, timeout: float, doing: str, may_build: bool = False
-    ) -> Any:
-        """Let the worker run for one request. `doing` completes "timed out while ..."."""
-        self._last_output, start = b"", time.monotonic()
+    def call(self, request: Request[Result], timeout: float) -> Result:
+        """Let the worker run for one request."""
+        if request.may_build:  # a build that is cut short would never reach the cache
+            timeout = max(timeout, MIN_LOAD_TIMEOUT)
+        self._last_output, start, doing = b"", time.monotonic(), request.activity
         try:
-            self._connection.send(Request(name, arguments))
+            self._connection.send(request)
             signal_group(self._pid, signal.SIGCONT)
             while not self._wait_for_reply(start + timeout):
-                if may_build and timeout < MIN_BUILD_TIMEOUT and self._has_children():
+                if request.may_build and timeout < MIN_BUILD_TIMEOUT and self._has_children():
                     timeout += MIN_LOAD_TIMEOUT
                     continue
                 self.close()
                 raise CaseError(Status.TIMEOUT, f"no answer within {timeout:g} s while {doing}")
-            reply: Reply = self._connection.recv()
+            reply: Reply[Result] = self._connection.recv()
         except (EOFError, OSError):
             self._read_output()
             self.close()
@@ -64,9 +62,9 @@ class Worker:
         # Stopped, because an idle OpenMP pool spins, and would slow whoever runs next.
         signal_group(self._pid, signal.SIGSTOP)
         self._fork_servers.want(reply.preloadable)
-        if isinstance(reply.value, CaseError):
-            raise reply.value
-        return reply.value
+        if isinstance(reply.result, CaseError):
+            raise reply.result
+        return reply.result
 
     def close(self) -> None:
         if not self._connection.closed:
@@ -113,13 +111,9 @@ class Worker:
             cause = f"killed by {name} while {doing}"
             if name == "SIGKILL":
                 cause += ", most likely for lack of memory"
-        output, _, stack = self._last_output.decode(errors="replace").partition(
-            "Fatal Python error"
-        )
-        if frames := [
-            line.split('"') for line in stack.splitlines() if line.startswith('  File "')
-        ]:
-            _, path, *place = frames[0]
-            cause += f" ({Path(path).name}{''.join(place)})"
-        last_lines = " ".join(line.strip() for line in output.strip().splitlines()[-2:])
-        return f"{cause}: {last_lines[-500:]}" if last_lines else cause
+        output, _, stack = self._last_output.partition(b"Fatal Python error")
+        if frame := re.search(rb'^  File "([^"]*)"(.*)', stack, re.MULTILINE):
+            path, place = map(os.fsdecode, frame.groups())
+            cause += f" ({Path(path).name}{place})"
+        ending = " ".join(line.strip() for line in last_lines(output, 2))
+        return f"{cause}: {ending[-500:]}" if ending else cause

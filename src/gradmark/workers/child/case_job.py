@@ -1,32 +1,18 @@
-"""What workers do. The main process names these classes and never imports them."""
+"""Sets a worker up for one case: its threads, CPUs, allocator and memory limit."""
 
 import os
 import random
 import sys
-from pathlib import Path
 
 import torch
 
-from gradmark.measure.devices import device_for
-from gradmark.measure.tracing import record_traces
 from gradmark.model.op import Op
-from gradmark.model.records import Environment, Status
+from gradmark.model.records import Status
 from gradmark.project.isolation import imports_from_elsewhere
 from gradmark.project.registry import enter_project, find_op
-from gradmark.system.environment import describe_environment
 from gradmark.system.processes import limit_memory, pin_allocator, pin_cpus
 from gradmark.workers.child.case_steps import CaseSteps
 from gradmark.workers.protocol import CaseError, CaseSpec, Inspection
-
-
-class MachineJob:
-    def describe_environment(self) -> Environment:
-        """With the cards even if no case uses them, so that a machine keeps one label."""
-        cuda = device_for("cuda")
-        return describe_environment({} if cuda.skip_reason() else cuda.describe())
-
-    def device_skip_reason(self, name: str) -> str | None:
-        return device_for(name).skip_reason()
 
 
 class CaseJob(CaseSteps):
@@ -42,7 +28,7 @@ class CaseJob(CaseSteps):
             limit_memory(spec.memory_limit)
 
     def first_call(self, round_number: int) -> float:
-        pin_cpus(self._case.threads)
+        pin_cpus(self.case.threads)
         self._padding = _shift_heap(round_number)
         return super().first_call(round_number)
 
@@ -54,10 +40,7 @@ class CaseJob(CaseSteps):
         return super().inspect()
 
     def warm_up(self) -> None:
-        self.workload.warm_up(self._spec.pin_allocator and self._case.device == "cpu")
-
-    def record_traces(self, folder: Path, iterations: int) -> None:
-        record_traces(self.workload, self._case.device, folder, iterations)
+        self.workload.warm_up(self._spec.pin_allocator and self.case.device == "cpu")
 
 
 def enter(spec: CaseSpec, threads: int) -> Op:

@@ -1,0 +1,68 @@
+"""`Environment`: the machine, software and settings that a run was measured with."""
+
+from collections.abc import Iterator, Mapping
+
+Facts = Mapping[str, str]  # a part of an environment
+EnvironmentChanges = Mapping[str, tuple[str | None, str | None]]  # old and new, by name
+ISOLATED = "isolated"  # the method of a run whose environment names none
+IN_PROCESS = "in-process"
+_HOST = ("cpu", "cpus", "memory")
+
+
+class Environment(Mapping[str, str]):
+    """Read-only. Any fact is stored and shown; those that gradmark acts on are properties."""
+
+    def __init__(self, facts: Facts | None = None) -> None:
+        self._facts = dict(facts or {})
+
+    @property
+    def machine(self) -> str:
+        return self.get("machine", "unknown")
+
+    @property
+    def method(self) -> str | None:
+        """`IN_PROCESS` or another tool's name; None for gradmark's own workers."""
+        return self.get("method")
+
+    @property
+    def history_label(self) -> str:
+        """Times are comparable only under one label: one machine, measured in one way."""
+        return f"{self.machine} ({self.method})" if self.method else self.machine
+
+    @property
+    def cpu(self) -> str | None:
+        return self.get("cpu")
+
+    @property
+    def gpu(self) -> str | None:
+        return self.get("gpu")
+
+    @property
+    def compiler(self) -> str | None:
+        return self.get("compiler")
+
+    def has_host_of(self, other: "Environment") -> bool:
+        """A card that has gone changes a machine's label, and not its host."""
+        return all(self.get(name) == other.get(name) for name in _HOST)
+
+    def changes_since(self, old: "Environment") -> EnvironmentChanges:
+        names = [name for name in {**old, **self} if old.get(name) != self.get(name)]
+        return {name: (old.get(name), self.get(name)) for name in names}
+
+    def to_json(self) -> dict[str, str]:
+        return dict(self._facts)
+
+    def __or__(self, facts: Facts) -> "Environment":
+        return Environment({**self._facts, **facts}) if facts else self
+
+    def __getitem__(self, name: str) -> str:
+        return self._facts[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._facts)
+
+    def __len__(self) -> int:
+        return len(self._facts)
+
+    def __repr__(self) -> str:
+        return f"Environment({self._facts})"

@@ -1,0 +1,139 @@
+"""One handler for each request in `workers/requests.py`."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from gradmark.measure.devices import describe_machine, device_for
+from gradmark.measure.tracing import record_traces
+from gradmark.model.catalogue import OpEntry
+from gradmark.model.environment import Environment
+from gradmark.model.findings import Finding
+from gradmark.model.records import MemoryUse, Turn
+from gradmark.project.isolation import imports_from_elsewhere
+from gradmark.project.registry import Scanner
+from gradmark.workers import requests
+from gradmark.workers.child.case_job import CaseJob
+from gradmark.workers.child.case_steps import CaseSteps
+from gradmark.workers.protocol import Inspection, ProbeNames, Result, TrialName
+
+if TYPE_CHECKING:
+    from gradmark.workers.child.check_job import CheckJob
+
+
+class WorkerState:
+    """What the `Open...` requests have set up."""
+
+    scanner: Scanner
+    case: CaseSteps
+    check: "CheckJob"
+
+
+Handler = Callable[[WorkerState, Any], Result]
+HANDLERS: dict[type, Handler[Any]] = {}
+
+
+def handle(state: WorkerState, request: requests.Request[Result]) -> Result:
+    handler: Handler[Result] = HANDLERS[type(request)]
+    return handler(state, request)
+
+
+def _handles(kind: type[requests.Request[Result]]) -> Callable[[Handler[Result]], Handler[Result]]:
+    """Registers a handler, and has mypy check that it returns what the request promises."""
+    return lambda handler: HANDLERS.setdefault(kind, handler)
+
+
+@_handles(requests.DescribeEnvironment)
+def _describe_environment(state: WorkerState, request: requests.DescribeEnvironment) -> Environment:
+    return describe_machine()
+
+
+@_handles(requests.DeviceSkipReason)
+def _device_skip_reason(state: WorkerState, request: requests.DeviceSkipReason) -> str | None:
+    return device_for(request.device).skip_reason()
+
+
+@_handles(requests.OpenProject)
+def _open_project(state: WorkerState, request: requests.OpenProject) -> None:
+    state.scanner = Scanner(request.project)
+
+
+@_handles(requests.ScanFile)
+def _scan_file(state: WorkerState, request: requests.ScanFile) -> None:
+    state.scanner.scan(request.file)
+
+
+@_handles(requests.FindImportsFromElsewhere)
+def _find_imports_from_elsewhere(
+    state: WorkerState, request: requests.FindImportsFromElsewhere
+) -> str | None:
+    return imports_from_elsewhere()
+
+
+@_handles(requests.ListOps)
+def _list_ops(state: WorkerState, request: requests.ListOps) -> dict[str, OpEntry]:
+    return state.scanner.entries()
+
+
+@_handles(requests.OpenCase)
+def _open_case(state: WorkerState, request: requests.OpenCase) -> None:
+    state.case = CaseJob(request.spec)
+
+
+@_handles(requests.FirstCall)
+def _first_call(state: WorkerState, request: requests.FirstCall) -> float:
+    return state.case.first_call(request.round_number)
+
+
+@_handles(requests.Inspect)
+def _inspect(state: WorkerState, request: requests.Inspect) -> Inspection:
+    return state.case.inspect()
+
+
+@_handles(requests.CountMemory)
+def _count_memory(state: WorkerState, request: requests.CountMemory) -> MemoryUse | None:
+    return state.case.count_memory()
+
+
+@_handles(requests.WarmUp)
+def _warm_up(state: WorkerState, request: requests.WarmUp) -> None:
+    state.case.warm_up()
+
+
+@_handles(requests.TakeTurn)
+def _take_turn(state: WorkerState, request: requests.TakeTurn) -> Turn:
+    return state.case.take_turn()
+
+
+@_handles(requests.RecordTraces)
+def _record_traces(state: WorkerState, request: requests.RecordTraces) -> None:
+    record_traces(state.case.workload, state.case.case.device, request.folder, request.iterations)
+
+
+@_handles(requests.ListProbes)
+def _list_probes(state: WorkerState, request: requests.ListProbes) -> ProbeNames:
+    # Imported late here and below, so that workers which only measure never load the probes.
+    from gradmark.workers.child.check_job import probe_names
+
+    return probe_names()
+
+
+@_handles(requests.OpenCheck)
+def _open_check(state: WorkerState, request: requests.OpenCheck) -> None:
+    from gradmark.workers.child.check_job import CheckJob
+
+    state.check = CheckJob(request.spec)
+
+
+@_handles(requests.BeginProbes)
+def _begin_probes(state: WorkerState, request: requests.BeginProbes) -> float:
+    return state.check.begin(request.probes)
+
+
+@_handles(requests.NextTrial)
+def _next_trial(state: WorkerState, request: requests.NextTrial) -> TrialName | None:
+    return state.check.next_step()
+
+
+@_handles(requests.RunTrial)
+def _run_trial(state: WorkerState, request: requests.RunTrial) -> Finding | None:
+    return state.check.run_step()

@@ -1,0 +1,37 @@
+"""What the main process can ask of a fork server, and the replies."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Fork:
+    """Followed by two descriptors: the new worker's channel, and its stderr."""
+
+
+@dataclass(frozen=True)
+class Forked:
+    pid: int
+
+
+@dataclass(frozen=True)
+class Reap:
+    pid: int
+
+
+@dataclass(frozen=True)
+class Reaped:
+    exit_code: int  # negative for a signal
+
+
+@dataclass(frozen=True)
+class Preload:
+    modules: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Ready:
+    """The reply to `Preload`. A server also sends one once it has started."""
+
+
+ForkRequest = Fork | Reap | Preload
+ForkReply = Forked | Reaped | Ready

@@ -1,0 +1,117 @@
+"""What the main process can ask of a worker. `Request[T]` is answered with a `T`.
+
+Each request has one handler, in `child/handlers.py`.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar, Generic
+
+from gradmark.model.catalogue import OpEntry, OpFile
+from gradmark.model.environment import Environment
+from gradmark.model.findings import Finding
+from gradmark.model.records import MemoryUse, Turn
+from gradmark.project.layout import Project
+from gradmark.workers.protocol import CaseSpec, Inspection, ProbeNames, Result, TrialName
+
+
+class Request(Generic[Result]):
+    activity: ClassVar[str] = "starting up"  # completes "no answer within 9 s while ..."
+    may_build: ClassVar[bool] = False  # it imports an op, which may start a compiler
+
+
+class DescribeEnvironment(Request[Environment]):
+    pass
+
+
+@dataclass(frozen=True)
+class DeviceSkipReason(Request[str | None]):
+    device: str
+
+
+@dataclass(frozen=True)
+class OpenProject(Request[None]):
+    """Comes before the three requests below."""
+
+    project: Project
+
+
+@dataclass(frozen=True)
+class ScanFile(Request[None]):
+    activity, may_build = "importing it", True
+    file: OpFile
+
+
+class FindImportsFromElsewhere(Request[str | None]):
+    pass
+
+
+class ListOps(Request[dict[str, OpEntry]]):
+    pass
+
+
+@dataclass(frozen=True)
+class OpenCase(Request[None]):
+    """Comes before the requests that measure a case, from here to `RecordTraces`."""
+
+    activity, may_build = "loading", True
+    spec: CaseSpec
+
+
+@dataclass(frozen=True)
+class FirstCall(Request[float]):
+    """Answered with its seconds."""
+
+    activity = "in its first call"
+    round_number: int
+
+
+class Inspect(Request[Inspection]):
+    activity = "being checked against the reference"
+
+
+class CountMemory(Request[MemoryUse | None]):
+    activity = "its memory was counted"
+
+
+class WarmUp(Request[None]):
+    activity = "warming up"
+
+
+class TakeTurn(Request[Turn]):
+    activity = "being timed"
+
+
+@dataclass(frozen=True)
+class RecordTraces(Request[None]):
+    activity = "being traced"
+    folder: Path
+    iterations: int
+
+
+class ListProbes(Request[ProbeNames]):
+    pass
+
+
+@dataclass(frozen=True)
+class OpenCheck(Request[None]):
+    """Comes before the three requests below."""
+
+    activity, may_build = "loading", True
+    spec: CaseSpec
+
+
+@dataclass(frozen=True)
+class BeginProbes(Request[float]):
+    """Makes the first call, and is answered with its seconds."""
+
+    activity = "in its first call"
+    probes: tuple[str, ...]
+
+
+class NextTrial(Request[TrialName | None]):
+    activity = "deriving inputs"
+
+
+class RunTrial(Request[Finding | None]):
+    activity = "it ran"
