@@ -7,7 +7,8 @@ import time
 import torch
 from torch import Tensor
 
-from gradmark.measure.devices.interface import Device, Outputs, Sample
+from gradmark.measure.devices.interface import Device
+from gradmark.measure.passes import Outputs, Sample
 from gradmark.model.op import Function
 from gradmark.model.records import Turn
 from gradmark.tensors.inputs import Inputs, as_outputs, fresh_cotangents, make_cotangents

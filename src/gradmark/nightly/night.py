@@ -85,7 +85,7 @@ def nightly(
     updater = AlertUpdater(log, header, comparator)
     updater.update(evidence)
     notes = NightNotes(
-        (*itertools.chain(*pairings.rows.values()), *updater.history_rows),
+        (*itertools.chain(*pairings.rows.values()), *updater.context.history_rows),
         reviews,
         (*pairings.notices, *_notices(updater, header)),
         tuple(alert for alert in log.open.values() if alert.case in evidence),
@@ -96,9 +96,9 @@ def nightly(
 
 
 def _notices(updater: AlertUpdater, tonight: RunHeader) -> Iterator[str]:
-    if updater.unexplained:
+    if updater.context.unexplained:
         yield (
-            f"{len(updater.unexplained)} case(s) have slowed over time, and so have their "
+            f"{len(updater.context.unexplained)} case(s) have slowed over time, and so have their "
             "baselines: the machine may have changed. See `gradmark history` and `gradmark doctor`."
         )
     if tonight.dirty:

@@ -1,9 +1,8 @@
 """The CPU: the host's clock, and the process's heap."""
 
-from time import perf_counter_ns
-
-from gradmark.measure.devices.interface import Passes, Sample
+from gradmark.measure.clocks.host import time_on_host
 from gradmark.measure.memory.heap import count_heap
+from gradmark.measure.passes import Passes, Sample
 from gradmark.model.environment import Facts
 from gradmark.model.records import MemoryUse
 
@@ -27,13 +26,7 @@ class Cpu:
         pass
 
     def time(self, passes: Passes) -> Sample:
-        start = perf_counter_ns()
-        outputs = passes.forward()
-        middle = perf_counter_ns()
-        gradients = passes.backward(outputs)
-        end = perf_counter_ns()
-        del gradients  # held until now, so that freeing them is not timed
-        return Sample(middle - start, end - middle)
+        return time_on_host(passes)
 
     def count_memory(self, passes: Passes) -> MemoryUse | None:
         return count_heap(passes)

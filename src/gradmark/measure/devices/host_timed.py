@@ -1,12 +1,12 @@
 """Any other accelerator that torch knows: timed by the host's clock, with no count of memory."""
 
 from dataclasses import dataclass
-from time import perf_counter_ns
 from typing import Any
 
 import torch
 
-from gradmark.measure.devices.interface import Passes, Sample
+from gradmark.measure.clocks.host import time_synchronized
+from gradmark.measure.passes import Passes, Sample
 from gradmark.model.environment import Facts
 
 
@@ -40,17 +40,7 @@ class HostTimed:
         torch.get_device_module(self.kind).synchronize()
 
     def time(self, passes: Passes) -> Sample:
-        start = self._when_idle()
-        outputs = passes.forward()
-        middle = self._when_idle()
-        gradients = passes.backward(outputs)
-        end = self._when_idle()
-        del gradients
-        return Sample(middle - start, end - middle)
+        return time_synchronized(passes, self.synchronize)
 
     def count_memory(self, passes: Passes) -> None:
         return None
-
-    def _when_idle(self) -> int:
-        self.synchronize()
-        return perf_counter_ns()

@@ -1,28 +1,10 @@
 """All that differs from one kind of device to another."""
 
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
-from torch import Tensor
-
+from gradmark.measure.passes import Passes, Sample
 from gradmark.model.environment import Facts
 from gradmark.model.records import MemoryUse
-
-Outputs = Tensor | tuple[Tensor, ...]
-
-
-class Passes(Protocol):
-    def forward(self) -> Outputs: ...
-    def backward(self, outputs: Outputs) -> object: ...
-
-
-class Sample(NamedTuple):
-    forward_ns: int
-    backward_ns: int
-    host_ns: int | None = None  # what queueing both took, where the device has its own clock
-
-    @property
-    def total_ns(self) -> int:
-        return self.forward_ns + self.backward_ns
 
 
 class Device(Protocol):

@@ -13,7 +13,7 @@ import memray
 import torch
 from memray import AllocatorType
 
-from gradmark.measure.devices.interface import Passes
+from gradmark.measure.passes import Passes
 from gradmark.model.records import MemoryUse
 from gradmark.tensors.inputs import as_outputs
 

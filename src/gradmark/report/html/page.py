@@ -17,7 +17,8 @@ from gradmark.report import digest, units, wording
 from gradmark.report.contents import Report
 from gradmark.report.html.chart_data import COLOURS, chart_data, styles
 
-SCRIPTS = ("plotting.js", "ops.js", "history.js", "tables.js")
+# The page's sections, in order. Each has a template in views/, and may have a script beside it.
+VIEWS = ("attention", "fastest", "devices", "comparisons", "ops", "history", "cases", "environment")
 GLYPHS = "●■◆▲▼✚✖"  # the symbols of plotting.js, in order
 WIDEST = math.log(2)  # the ends of the axis on which a comparison's interval is drawn
 _AFTER_SPEEDUP = [name for name in REPORTED if name not in TIMES]  # in the table of all cases
@@ -42,7 +43,7 @@ class OpSection:
 
 
 def to_html(report: Report) -> str:
-    loader = PackageLoader(__package__, "assets")
+    loader = PackageLoader(__package__, ".")
     templates = Environment(
         loader=loader,
         autoescape=True,
@@ -52,6 +53,7 @@ def to_html(report: Report) -> str:
     )
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     assets, found = files(__package__) / "assets", digest.concerns(report)
+    scripts = [assets / "plotting.js", *(files(__package__) / f"views/{x}.js" for x in VIEWS)]
     headline = digest.headline(report, found)
     ops = dict.fromkeys(each.case.op for each in report.measurements)
     changed: list[Comparison] = []
@@ -59,7 +61,8 @@ def to_html(report: Report) -> str:
     for rows in by_case(report.notes.comparisons).values():
         is_quiet = rows[0].verdict in (Verdict.UNCHANGED, Verdict.INCONCLUSIVE)
         (quiet if is_quiet else changed).extend(wording.worth_showing(rows))
-    return templates.get_template("report.html").render(
+    return templates.get_template("assets/report.html").render(
+        views=VIEWS,
         report=report,
         concerns=found,
         headline=headline,
@@ -78,7 +81,7 @@ def to_html(report: Report) -> str:
         styles={name: (n % COLOURS, GLYPHS[n % len(GLYPHS)]) for name, n in styles(report).items()},
         data=chart_data(report),
         stylesheet=(assets / "report.css").read_text("utf-8"),
-        script="\n".join((assets / name).read_text("utf-8") for name in SCRIPTS),
+        script="\n".join(each.read_text("utf-8") for each in scripts if each.is_file()),
         plotly=get_plotlyjs(),
         units=units,
         words=wording,

@@ -1,0 +1,1 @@
+"""Clocks, which time one forward and one backward. Each device picks its own."""

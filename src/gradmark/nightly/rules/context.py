@@ -1,0 +1,42 @@
+"""What a rule knows of the night, beside its case's evidence."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from gradmark.compare.comparator import Comparator
+from gradmark.model.alerts import Alert
+from gradmark.model.case import Case
+from gradmark.model.comparisons import Comparison
+from gradmark.model.records import RunHeader
+from gradmark.nightly.evidence import Evidence
+from gradmark.store.alert_log import AlertLog
+
+
+@dataclass
+class RuleContext:
+    log: AlertLog
+    tonight: RunHeader
+    comparator: Comparator  # for unpaired evidence
+    # Rules add to these two, for the night's notes.
+    history_rows: list[Comparison] = field(default_factory=list)
+    unexplained: list[Case] = field(
+        default_factory=list
+    )  # slower over time, as are their baselines
+
+    def alert(self, rows: Sequence[Comparison], known: Evidence, good: str | None) -> Alert:
+        # The total time comes first if it moved, since it matters most to a training loop.
+        worst = min(rows, key=lambda row: (row.metric != "total_s", row.urgency))
+        last_two = known.series.runs[-2:]
+        return Alert(
+            worst,
+            known.measurement.status,
+            known.paired is not None,
+            self.tonight.run_id,
+            known.series.machine,
+            self.tonight.suites,
+            good,
+            self.tonight.commit,
+            bool(self.tonight.dirty),
+            tuple(row.metric for row in rows),
+            last_two[-1].environment.changes_since(last_two[0].environment),
+        )

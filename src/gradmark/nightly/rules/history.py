@@ -1,0 +1,50 @@
+"""A case whose history shows a regression that pairing cannot see."""
+
+from dataclasses import replace
+
+from gradmark.model.alerts import Alert
+from gradmark.model.environment import EnvironmentChanges
+from gradmark.nightly.evidence import Evidence
+from gradmark.nightly.rules.context import RuleContext
+from gradmark.nightly.rules.trend import MIN_NIGHTS_FOR_STEPS, Regression, find_regressions
+from gradmark.store.series import Series
+
+
+def history_alert(known: Evidence, context: RuleContext) -> Alert | None:
+    if not known.measurement.status.is_correct:
+        return None
+    baseline = context.log.baselines.get(known.measurement.case.id)
+    if baseline is None:
+        return None
+    series = known.series.since(baseline.history_from)
+
+    def escapes_pairing(night: int) -> bool:
+        is_covered = (
+            known.paired is not None and baseline.paired_from <= series.runs[night - 1].run_id
+        )
+        return not is_covered or bool(_changes_around(series, night))
+
+    found: list[Regression] = find_regressions(series, context.comparator, lambda night: True)
+    if found and known.paired is not None:
+        found = find_regressions(series, context.comparator, escapes_pairing)
+        if not found and len(series.runs) >= MIN_NIGHTS_FOR_STEPS:
+            context.unexplained.append(series.case)
+    if not found:
+        return None
+    rows, night = [regression.comparison for regression in found], found[0].night
+    context.history_rows += [replace(row, reason="from history, not paired") for row in rows]
+    changes = _changes_around(series, night)
+    commits = (
+        (None, None) if changes else (series.runs[night - 1].commit, series.runs[night].commit)
+    )
+    alert = context.alert(rows, known, commits[0])
+    return replace(alert, is_paired=False, bad=commits[1], environment_changes=changes)
+
+
+def _changes_around(series: Series, night: int) -> EnvironmentChanges:
+    """A step may be placed a night or two from where it really is."""
+    before, after = (
+        series.runs[max(night - 2, 0)],
+        series.runs[min(night + 1, len(series.runs) - 1)],
+    )
+    return after.environment.changes_since(before.environment)

@@ -1,0 +1,22 @@
+"""A case that has regressed when measured side by side with its baseline."""
+
+from gradmark.model.alerts import Alert
+from gradmark.model.comparisons import Verdict
+from gradmark.nightly.evidence import Evidence
+from gradmark.nightly.rules.context import RuleContext
+
+
+def paired_alert(known: Evidence, context: RuleContext) -> Alert | None:
+    if not known.measurement.status.is_correct:
+        return None
+    rows = [row for row in known.paired or () if row.verdict is Verdict.REGRESSED]
+    if not rows:
+        return None
+    last_good = known.last_good and not known.last_good.dirty and known.last_good.commit
+    is_usable = last_good and (last_good != context.tonight.commit or context.tonight.dirty)
+    good = (
+        last_good
+        if last_good and is_usable
+        else context.log.baselines[known.measurement.case.id].commit
+    )
+    return context.alert(rows, known, good)
