@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 import gradmark
-from gradmark.ops import piecewise, sorting, surrogate
+from gradmark.ops import piecewise, sorting, surrogate  # type: ignore[attr-defined]
 from gradmark.system.processes import pin_allocator, pin_cpus
 
 Work = Callable[[], object]

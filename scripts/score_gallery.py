@@ -65,7 +65,7 @@ def flagged_by(
 
 def main() -> None:
     warnings.simplefilter("ignore")
-    checkers = {
+    checkers: dict[str, Callable[[int], set[str]]] = {
         "gradmark check": flagged_by_gradmark,
         "gradcheck": lambda seed: flagged_by(passes_gradcheck, torch.float64, seed),
         ".sum().backward()": lambda seed: flagged_by(passes_sum_backward, torch.float32, seed),

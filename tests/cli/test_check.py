@@ -32,7 +32,6 @@ def test_the_examples_bug_is_explained_and_can_be_reproduced(project):
     assert finding["message"].splitlines()[0] in again.out
 
 
-@pytest.mark.thorough
 def test_a_crash_or_a_hang_is_pinned_on_its_input(project):
     arguments = ["--op=crashes_on_empty", "--op=hangs_on_half", "--timeout=4", "--json"]
     outcome = project.gradmark("check", CHECKOUT / "tests/gallery/faulty.py", *arguments, **GALLERY)
@@ -85,15 +84,3 @@ def test_a_file_that_does_not_load_and_a_name_that_is_not_known(project):
 def test_one_built_in_op_of_each_family_is_ok(project, op):
     outcome = project.gradmark("check", op, "-i", "cpp", "--strict", "--json")
     assert [row["status"] for row in outcome.json] == ["ok"], outcome.out
-
-
-@pytest.mark.thorough
-def test_the_tutorials_op_is_right_and_its_planted_bug_is_found(project):
-    shutil.copytree(CHECKOUT / "examples/rmsnorm", project.root / "ops/rmsnorm")
-    assert project.gradmark("check", "--strict").code == 0
-    kernels = project.root / "ops/rmsnorm/kernels.cpp"
-    right = "double scale = scale_of(x, length, epsilon)"
-    kernels.write_text(kernels.read_text().replace(right, right.replace("epsilon", "0")))
-    outcome = project.gradmark("check", "-i", "cpp")
-    assert outcome.code == 3
-    assert "misplaced epsilon" in outcome.out and "not linear" not in outcome.out

@@ -89,7 +89,6 @@ def test_a_read_only_store_is_an_error_and_still_reads(doubling):
     assert len(doubling.gradmark("history", "--json").json) == 1
 
 
-@pytest.mark.thorough
 def test_a_disk_that_fills_up_loses_nothing(doubling):
     """The store is a small file system of its own, which an op fills on its third shape."""
     mounting = ["unshare", "--map-root-user", "--mount", "sh", "-ec"]

@@ -26,8 +26,7 @@ def creep_and_recover(project, night, hook):
     assert night(3)[0].code == 1
 
 
-@pytest.mark.parametrize("goes_on", [False, pytest.param(True, marks=pytest.mark.thorough)])
-def test_the_whole_story(project, tmp_path, goes_on):
+def test_the_whole_story(project, tmp_path):
     def night(milliseconds, *arguments, **environment):
         paced.set_pace(project, milliseconds)
         commit = project.commit()
@@ -38,7 +37,7 @@ def test_the_whole_story(project, tmp_path, goes_on):
     paced.start(project)
     with webhook() as hook:
         # The first night sets the baseline, and the second is quiet.
-        for _ in range(1 + goes_on):
+        for _ in range(2):
             outcome, good, alerts = night(1)
             assert (outcome.code, alerts) == (0, []), outcome.out
 
@@ -65,8 +64,7 @@ def test_the_whole_story(project, tmp_path, goes_on):
 
         assert project.gradmark("alerts", "accept", alert["id"][:5], "--note", "worth it").code == 0
 
-        if goes_on:
-            creep_and_recover(project, night, hook)
+        creep_and_recover(project, night, hook)
 
     stored = [path.read_bytes() for path in (project.root / "results").rglob("*") if path.is_file()]
     assert not any(TOKEN.encode() in content for content in stored)

@@ -6,6 +6,7 @@ from gallery.parts import custom, exhibit, normal
 from gallery.scoring import examine
 from gradmark import benchmark
 from gradmark.correctness.probes import DEFAULT
+from gradmark.correctness.probes.agreement import SHORT_ROWS
 from support.catalogue import OPS
 
 PROBE_FOR_KIND = {
@@ -98,18 +99,30 @@ def test_a_failure_on_another_shape_says_how_to_rule_that_shape_out():
     assert tight == ("ok", [])
 
 
-@pytest.mark.thorough
 def test_a_real_miscompilation_is_found():
-    """On torch 2.13 the compiled backward recomputes atan2 with another rounding."""
+    """On torch 2.13 the compiled backward recomputes atan2 with another rounding.
+
+    Whether that happens depends on the CPU, so torch itself is asked, apart from the checker.
+    """
 
     def function(x, y):
         return torch.atan2(x, y).amin(1)
 
+    def is_miscompiled(shape):
+        torch.compiler.reset()
+        x, y = (torch.randn(shape, requires_grad=True) for _ in range(2))
+        eager, compiled = (
+            torch.autograd.grad(each(x, y).sum(), x)[0]
+            for each in (function, torch.compile(function))
+        )
+        return not torch.allclose(compiled, eager, rtol=1e-3, atol=1e-5)
+
     status, findings = examine(exhibit("atan2", function, function, normal(2)), probes=["compile"])
-    if status == "ok":
-        pytest.skip("torch compiles this correctly on this CPU")
-    assert status == "suspect"
-    assert "with torch.compile, the gradient of input 0" in findings[0].message
+    if any(map(is_miscompiled, [SHORT_ROWS, (37, 23)])):
+        assert status == "suspect"
+        assert "with torch.compile, the gradient of input 0" in findings[0].message
+    else:
+        assert status == "ok"
 
 
 def test_real_faults_of_torchsort_are_found():

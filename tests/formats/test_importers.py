@@ -106,3 +106,14 @@ def test_any_file_gives_a_usable_run_or_a_clear_error(tmp_path_factory, data):
             json.loads(
                 run_as_pytest_benchmark(stored_runs(folder / "store", pytest.fail)[0].read())
             )
+
+
+@pytest.mark.parametrize(
+    ("document", "released_id"),
+    [(pytest_file(), "20260301T100000-3e3727bebd"), (asv_file(), "20231114T221320-a0559ae150")],
+)
+def test_an_imported_runs_id_is_the_released_one(tmp_path, document, released_id):
+    """Or two stores that imported one file with different releases would merge into two runs."""
+    (tmp_path / "it.json").write_text(json.dumps(document))
+    list(ResultImporter(tmp_path / "store", None, pytest.fail).take([str(tmp_path / "it.json")]))
+    assert [each.name for each in (tmp_path / "store").iterdir()] == [released_id]

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from gradmark.measure.clocks.cuda_events import EventClock
 from gradmark.measure.devices import device_for
 from gradmark.measure.devices.cuda import Cuda
 from gradmark.measure.workload import Workload
@@ -87,7 +88,9 @@ def workload_on(device, function, place="cpu"):
 @pytest.mark.parametrize("flush", [True, False])
 def test_events_time_each_pass_and_leave_the_flush_out(monkeypatch, flush):
     card = Card()
-    monkeypatch.setattr(Cuda, "_flusher", SimpleNamespace(zero_=lambda: card.work("flush", 9.0)))
+    monkeypatch.setattr(
+        EventClock, "_flusher", SimpleNamespace(zero_=lambda: card.work("flush", 9.0))
+    )
     workload = workload_on(Cuda(card, None, flush), known_op(card.allocate, card.work))
     card.log.clear()
     turn = workload.take_turn()

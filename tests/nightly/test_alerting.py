@@ -79,7 +79,7 @@ def test_an_upgrade_is_blamed_on_the_environment(nights):
 
 def test_pairing_outranks_history(nights):
     assert not any(nights.night(machine=1 if night < 15 else 1.5) for night in range(20))
-    assert nights.alerting.unexplained == [CASE]
+    assert nights.alerting.context.unexplained == [CASE]
 
 
 def test_history_alone_ignores_a_spike_and_names_the_commits_of_a_step(nights):

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import os
 import shutil
 from dataclasses import replace
 
@@ -77,7 +78,8 @@ def written(shared_project):
 @pytest.fixture(scope="module")
 def browser():
     if not (program := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("no chromium on the PATH; `apt-get install chromium` provides it")
+        give_up = pytest.fail if os.environ.get("CI") else pytest.skip
+        give_up("no chromium on the PATH; `apt-get install chromium` provides it")
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program)
 

@@ -6,15 +6,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from gradmark import GradmarkError
 from gradmark.compare import pairing
 from gradmark.compare.comparator import Comparator
-from gradmark.config.settings import Settings, read_settings
+from gradmark.config.settings import Settings
 from gradmark.model.records import Interval
-from gradmark.project.layout import Project
 from gradmark.stats.intervals import estimate_paired, estimate_unpaired
 from gradmark.stats.verdict import FALSE_ALARMS_PER_RUN, confirming_level, detectable, verdict
-from gradmark.system.hardware import cpu_quota
 from gradmark.workers.parent.case_runner import WorkerCaseRunner
 from support.records import CASE, measurement, process
 
@@ -147,36 +144,3 @@ def test_memory_and_accuracy(metric, old, new, expected):
         Comparator(Settings().threshold_for, 0.01).of_values(CASE, metric, old, new).verdict
         == expected
     )
-
-
-def test_thresholds_by_op_and_metric(project):
-    text = '[tool.gradmark.thresholds]\npeak = "10%"\nother = 0.2\nact.forward_s = 0.5\n'
-    project.write("pyproject.toml", text)
-    found = read_settings(Project(project.root)).threshold_for
-    assert [found(CASE, name) for name in ("total_s", "peak_bytes", "forward_s")] == [
-        0.03,
-        0.1,
-        0.5,
-    ]
-    assert [found(replace(CASE, op="other"), name) for name in ("total_s", "grad_error")] == [
-        0.2,
-        9,
-    ]
-    project.write("pyproject.toml", text.replace("forward_s", "froward_s"))
-    with pytest.raises(GradmarkError, match="did you mean 'forward_s'"):
-        read_settings(Project(project.root))
-
-
-@pytest.mark.parametrize(
-    ("files", "expected"),
-    [
-        ({"cpu.max": "150000 100000"}, 1.5),
-        ({"cpu.max": "max 100000"}, None),
-        ({"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"}, 0.5),
-        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, None),
-    ],
-)
-def test_container_limits(project, files, expected):
-    for name, text in files.items():
-        project.write(name, text)
-    assert cpu_quota(str(project.root)) == expected

@@ -1,0 +1,6 @@
+from gradmark.workers.child.handlers import HANDLERS
+from gradmark.workers.requests import Request
+
+
+def test_each_request_has_a_handler():
+    assert {*Request.__subclasses__()} == {*HANDLERS}
