@@ -50,7 +50,7 @@ def make_store(store: Path, nights: int) -> None:
     table = pq.read_table(write_run(store, night, nights) / MEASUREMENTS)
     noise, totals = np.random.default_rng(0), table["total_s"].to_numpy()
     for number in range(nights - 1):
-        slowed = 1 + 0.2 * (np.arange(len(totals)) % 10 == 0) * (number > nights / 2)
+        slowed = np.where((np.arange(len(totals)) % 10 == 0) & (number > nights / 2), 1.2, 1)
         column = pa.array(totals * slowed * np.exp(noise.normal(0, 0.015, len(totals))))
         changed = table.set_column(table.schema.get_field_index("total_s"), "total_s", column)
         pq.write_table(changed, write_run(store, [], number) / MEASUREMENTS)

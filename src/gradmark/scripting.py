@@ -25,7 +25,7 @@ from gradmark.runner.plan import recorded_environment
 from gradmark.runner.run import measure_together
 from gradmark.stats.speedups import with_speedups
 from gradmark.store.frame import to_frame
-from gradmark.store.headers import in_process_header
+from gradmark.store.new_header import in_process_header
 from gradmark.store.run_writer import write_run
 from gradmark.workers.in_process import InProcessCaseRunner, process_state_restored
 

@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 import gradmark
-from gradmark.formats.importing import ResultImporter
+from gradmark.formats.import_results import ResultImporter
 from gradmark.model.case import Case, Params
 from gradmark.model.records import Status
 from support.foreign import ASV_DEFINITIONS, asv_file, pytest_file
@@ -21,7 +21,9 @@ def imported(folder, files, machine=None):
     for name, document in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(json.dumps(document))
-    outcomes = list(ResultImporter(folder / "store", machine, pytest.fail).take([str(folder)]))
+    outcomes = list(
+        ResultImporter(folder / "store", machine, pytest.fail).import_paths([str(folder)])
+    )
     assert {each.status for each in outcomes} <= {"imported", "known"}
     return gradmark.load(folder / "store")
 

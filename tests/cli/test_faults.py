@@ -29,6 +29,16 @@ def inputs(shape):
 
 op.inputs = inputs
 """
+STOPS_THE_COMMANDS_WRITES = """
+import os, psutil
+
+def inputs(shape):
+    if shape[0] == 3 and os.getenv("FILL"):
+        psutil.Process().parent().parent().rlimit(psutil.RLIMIT_FSIZE, (0, 0))
+    return (torch.randn(shape),)
+
+op.inputs = inputs
+"""
 
 
 @pytest.fixture
@@ -181,3 +191,11 @@ def test_an_interrupted_check_stops_its_threads(project):
     _, err = running.communicate(timeout=30)
     assert running.returncode == 130 and "Traceback" not in err
     wait_until(lambda: not killing.processes_in(project), 10)
+
+
+def test_a_store_that_cannot_grow_loses_nothing(doubling):
+    """Like a full disk, where none can be mounted: the command may write no further byte."""
+    doubling.write("ops/double.py", killing.OPS + STOPS_THE_COMMANDS_WRITES)
+    outcome = doubling.gradmark("run", FILL="1")
+    assert outcome.code == 2 and "cannot write to results: File too large" in outcome.err
+    assert killing.assert_resumes(doubling) == 4

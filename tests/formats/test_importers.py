@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import gradmark
 from gradmark.config.settings import Settings
 from gradmark.formats.exports import extra_info, run_as_pytest_benchmark
-from gradmark.formats.importing import ResultImporter, read_foreign
+from gradmark.formats.import_results import ResultImporter, read_foreign
 from gradmark.report.gather import report_on_store
 from gradmark.report.html.chart_data import chart_data
 from gradmark.store.runs import stored_runs
@@ -89,7 +89,7 @@ def test_any_file_gives_a_usable_run_or_a_clear_error(tmp_path_factory, data):
             del holder[key]
     folder = tmp_path_factory.mktemp("fuzz")
     (folder / "it.json").write_text(json.dumps(document))
-    for outcome in ResultImporter(folder / "store", None, pytest.fail).take(
+    for outcome in ResultImporter(folder / "store", None, pytest.fail).import_paths(
         [str(folder / "it.json")]
     ):
         assert outcome.status != "bad" or outcome.reason
@@ -115,5 +115,9 @@ def test_any_file_gives_a_usable_run_or_a_clear_error(tmp_path_factory, data):
 def test_an_imported_runs_id_is_the_released_one(tmp_path, document, released_id):
     """Or two stores that imported one file with different releases would merge into two runs."""
     (tmp_path / "it.json").write_text(json.dumps(document))
-    list(ResultImporter(tmp_path / "store", None, pytest.fail).take([str(tmp_path / "it.json")]))
+    list(
+        ResultImporter(tmp_path / "store", None, pytest.fail).import_paths(
+            [str(tmp_path / "it.json")]
+        )
+    )
     assert [each.name for each in (tmp_path / "store").iterdir()] == [released_id]

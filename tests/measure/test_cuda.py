@@ -122,7 +122,7 @@ class Counted(CaseRunner):
         super().__init__(Case("op", name, (1,), device="cuda"), False)
         self.alive, self.counts = alive, counts
 
-    def settle(self):
+    def wait_until_idle(self):
         pass
 
     def close(self):
@@ -205,9 +205,9 @@ def test_tf32_is_read_whichever_way_it_was_set(setting):
         f"""
         import torch
         from gradmark.measure.devices import device_for
-        print(device_for("cuda").switches()["tf32_matmul"])
+        print(device_for("cuda").backend_flags()["tf32_matmul"])
         torch.backends.cuda.matmul.{setting}
-        print(device_for("cuda").switches()["tf32_matmul"])
+        print(device_for("cuda").backend_flags()["tf32_matmul"])
         """
     )
     assert done.stdout.split() == ["false", "true"], done.stderr

@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from gradmark import GradmarkError
-from gradmark.model.axes import AXES
+from gradmark.model.axes import AXES, NEWEST_FORMAT
 from gradmark.model.case import FIELDS, Case, Params
 from gradmark.model.errors import NewerFormatError
 from gradmark.model.metrics import ERRORS, JUDGED, METRICS, SIZES, TIMES
@@ -21,6 +21,7 @@ def test_a_case_has_a_field_for_each_axis_with_the_same_default():
     defaults = {each.name: each.default for each in dataclasses.fields(Case)}
     assert defaults.keys() == {*FIELDS}
     assert all(axis.default in (None, defaults[axis.name]) for axis in AXES)
+    assert all(axis.store_format <= NEWEST_FORMAT for axis in AXES)
 
 
 @pytest.mark.parametrize("axis", AXES, ids=lambda axis: axis.name)
@@ -44,8 +45,10 @@ def test_a_field_that_is_not_known_is_refused_and_never_dropped(tmp_path):
         Case.from_json(CASE.to_json() | {"layout": "nhwc"})
     path = shutil.copy(FIXTURES / "store-v1/alerts.jsonl", tmp_path / "alerts.jsonl")
     opened = json.loads(path.read_text().splitlines()[1])
-    path.write_text(json.dumps(opened | {"layout": "nhwc"}))
-    with pytest.raises(GradmarkError, match="line 1: a case has the unknown field 'layout'"):
+    path.write_text(json.dumps(opened | {"ticket": 12}))
+    assert list(AlertLog(tmp_path, pytest.fail).open) == [opened["id"]]
+    path.write_text(json.dumps(opened | {"layout": "nhwc", "version": NEWEST_FORMAT + 1}))
+    with pytest.raises(GradmarkError, match="line 1: it is from a newer gradmark"):
         AlertLog(tmp_path, pytest.fail)
 
 

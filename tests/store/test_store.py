@@ -87,7 +87,7 @@ def test_shards_join_within_a_night_and_keep_their_machines(tmp_path):
     write_run(tmp_path, first, 1.03, shard=Shard(1, 2, "k"), machine="a")
     write_run(tmp_path, [], 1.015, False, shard=Shard(1, 2, "k"), machine="a")  # it was killed
     stored = stored_runs(tmp_path, pytest.fail)
-    assert [(each.gap or "")[-10:] for each in stored] == [
+    assert [(each.incomplete_reason or "")[-10:] for each in stored] == [
         "s 2 shards",
         "",
         "s 2 shards",

@@ -4,3 +4,4 @@ from gradmark.workers.requests import Request
 
 def test_each_request_has_a_handler():
     assert {*Request.__subclasses__()} == {*HANDLERS}
+    assert all(handler.__annotations__["request"] is kind for kind, handler in HANDLERS.items())

@@ -31,7 +31,7 @@ def alerts(context: Context, results: options.Results = None, json: options.Json
     found = AlertLog(settings.store, console.warn).open.values()
     if json:
         print_json(
-            {**x.case.columns(), **x.to_json(), "commands": commands_for(x)}
+            {**x.to_json(), **x.case.columns(), "commands": commands_for(x)}
             for group in grouped(found)
             for x in group
         )

@@ -40,7 +40,7 @@ def compare(
     Example: gradmark compare main --suite quick
     """
     from gradmark.compare.checkouts import Checkouts, cases_on_either, revision_label
-    from gradmark.compare.revisions import both_checkouts, compare_checkouts
+    from gradmark.compare.compare import both_checkouts, compare_checkouts
     from gradmark.config.suites import read_suites
     from gradmark.project.revisions import Repository
     from gradmark.report.terminal import console
@@ -82,7 +82,7 @@ def diff(
 
     Example: gradmark diff latest~1 latest
     """
-    from gradmark.compare.revisions import compare_runs
+    from gradmark.compare.compare import compare_runs
     from gradmark.report.terminal import console
     from gradmark.store.run_names import find_run
     from gradmark.store.runs import stored_runs
@@ -91,8 +91,8 @@ def diff(
     options.require_report_paths(report)
     runs = stored_runs(settings.store, console.warn)
     chosen = [find_run(runs, name, project.root) for name in (old, new)]
-    for gap in filter(None, (run.gap for run in chosen)):
-        console.warn(gap)
+    for incomplete_reason in filter(None, (run.incomplete_reason for run in chosen)):
+        console.warn(incomplete_reason)
     before, after = (run.read() for run in chosen)
     _conclude(compare_runs(before, after, settings), report, json)
 

@@ -11,11 +11,11 @@ def doctor(json: options.Json = False) -> None:
     """
     from gradmark.report.terminal.console import say
     from gradmark.system.doctor import observe
-    from gradmark.workers.parent.discovery import survey
+    from gradmark.workers.parent.discovery import describe_machine_and_devices
     from gradmark.workers.parent.fork_server_pool import ForkServerPool
 
     with ForkServerPool(1) as fork_servers:
-        environment, _ = survey(fork_servers, [])
+        environment, _ = describe_machine_and_devices(fork_servers, [])
     observations = observe(environment)
     if json:
         print_json(

@@ -24,14 +24,14 @@ def import_results(
 
     Example: gradmark import .benchmarks
     """
+    from gradmark.formats.import_results import ResultImporter
     from gradmark.formats.importers import TOOLS
-    from gradmark.formats.importing import ResultImporter
     from gradmark.report import units
     from gradmark.report.terminal import console
 
     _, settings = open_project(results=results)
     outcomes, said = [], set()
-    for each in ResultImporter(settings.store, machine, console.warn).take(paths):
+    for each in ResultImporter(settings.store, machine, console.warn).import_paths(paths):
         outcomes.append(each)
         if each.reason and (each.status in ("bad", "unrecognised") or each.reason not in said):
             said.add(each.reason)

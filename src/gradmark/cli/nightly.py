@@ -64,7 +64,7 @@ def nightly(
         raise
     paths = report or [str(settings.store / "report.html")]
     if json:
-        print_json(alert.case.columns() | alert.to_json() for alert in night.notes.alerts)
+        print_json(alert.to_json() | alert.case.columns() for alert in night.notes.alerts)
     else:
         _show(night, paths)
     for notice in night.notes.notices:

@@ -23,7 +23,7 @@ def report(
 
     Example: gradmark report --out report.html
     """
-    from gradmark.compare.revisions import compare_runs
+    from gradmark.compare.compare import compare_runs
     from gradmark.report import gather
     from gradmark.report.terminal.console import say, warn
     from gradmark.store.run_names import find_run

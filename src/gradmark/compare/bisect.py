@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from gradmark.compare.checkouts import Checkouts, cases_on_either, revision_label
+from gradmark.compare.compare import both_checkouts, compare_checkouts
 from gradmark.compare.pairing import Pairing, comparator_for, pair
-from gradmark.compare.revisions import both_checkouts, compare_checkouts
 from gradmark.config.filters import Selection
 from gradmark.config.suites import Suite
 from gradmark.model.case import Case

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from gradmark.compare import neighbour
+from gradmark.compare import background_load
 from gradmark.compare.pairing import comparator_for, pair
 from gradmark.config.settings import Settings
 from gradmark.model.case import Case
@@ -56,7 +56,7 @@ def calibrate(
 @contextmanager
 def bursty_neighbour() -> Iterator[None]:
     """A process that works and rests at random, on the core that workers are pinned to."""
-    with subprocess.Popen([sys.executable, "-P", "-m", neighbour.__name__]) as process:
+    with subprocess.Popen([sys.executable, "-P", "-m", background_load.__name__]) as process:
         try:
             yield
         finally:

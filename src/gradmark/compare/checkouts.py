@@ -33,7 +33,7 @@ class Checkouts:
     def open(self, commit: str | None, fork_servers: ForkServerPool) -> Iterator[Plan]:
         """A plan with no cases yet, for a commit or, with None, for the working tree."""
         with self.repository.checkout(commit, self.settings.store) as copy:
-            # Before the build, which each worker must do for its own machine.
+            # Pack before building, since each cluster worker builds for its own machine.
             archive = pack(copy, self.settings.store) if self.cluster else None
             if self.settings.build:
                 build(copy, self.settings.build, fork_servers.python, revision_label(commit))

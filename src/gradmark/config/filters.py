@@ -41,7 +41,7 @@ def _keep_on_axis(cases: list[Case], axis: Axis, typed: Sequence[str]) -> list[C
     try:
         wanted = [text if text in present else axis.text(axis.parse(text)) for text in typed]
     except ValueError as error:
-        raise GradmarkError(str(error)) from None
+        raise GradmarkError(f"{axis.flag}: {error}") from None
     return _keep(cases, axis.name, wanted, lambda case: [axis.text(case.value(axis))])
 
 

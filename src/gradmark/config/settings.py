@@ -34,7 +34,7 @@ class Settings(Table):
     machine: str | None = None
     timeout: Seconds = 120.0
     budget: Seconds = 0.45
-    interpreters: Annotated[int, Field(ge=1, le=16)] = 3
+    interpreters: Annotated[int, Field(ge=1, le=16)] = 3  # the number of fork servers
     allocator: Annotated[Literal["pinned", "system"], AnyCase] = "pinned"
     l2: Annotated[Literal["flush", "warm"], AnyCase] = "flush"
     memory_limit: Annotated[int | None, BeforeValidator(_parse_bytes)] = None

@@ -15,15 +15,16 @@ from gradmark.model.records import Status
 class Baseline:
     commit: str | None
     paired_from: str  # a run's id; every change of code since then has been paired
-    history_from: str  # the id of the first run whose level still counts
-    slack: tuple[tuple[str, float], ...] = ()  # ratios, by metric, accepted before being committed
+    history_from: str  # a run's id; history before it is ignored
+    # By metric: slowdowns that were accepted on an uncommitted tree. They widen the threshold.
+    accepted_ratios: tuple[tuple[str, float], ...] = ()
 
     def to_json(self) -> dict[str, Any]:
         return {
             "commit": self.commit,
             "paired_from": self.paired_from,
             "history_from": self.history_from,
-            "slack": self.slack,
+            "slack": self.accepted_ratios,
         }
 
     @classmethod
@@ -32,7 +33,7 @@ class Baseline:
             commit=fields["commit"],
             paired_from=fields["paired_from"],
             history_from=fields["history_from"],
-            slack=tuple((metric, float(ratio)) for metric, ratio in fields["slack"]),
+            accepted_ratios=tuple((metric, float(ratio)) for metric, ratio in fields["slack"]),
         )
 
 
@@ -83,22 +84,20 @@ class Alert:
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "Alert":
-        rest = dict(fields)
-        del rest["id"]
         return cls(
-            status=Status(rest.pop("status")),
-            is_paired=rest.pop("is_paired"),
-            opened=rest.pop("opened"),
-            machine=rest.pop("machine"),
-            suites=tuple(rest.pop("suites")),
-            good=rest.pop("good"),
-            bad=rest.pop("bad"),
-            dirty=rest.pop("dirty"),
-            metrics=tuple(rest.pop("metrics")),
+            status=Status(fields["status"]),
+            is_paired=fields["is_paired"],
+            opened=fields["opened"],
+            machine=fields["machine"],
+            suites=tuple(fields["suites"]),
+            good=fields["good"],
+            bad=fields["bad"],
+            dirty=fields["dirty"],
+            metrics=tuple(fields["metrics"]),
             environment_changes={
-                name: (old, new) for name, (old, new) in rest.pop("environment_changes").items()
+                name: (old, new) for name, (old, new) in fields["environment_changes"].items()
             },
-            worst=Comparison.from_json(rest),
+            worst=Comparison.from_json(fields),
         )
 
 

@@ -1,6 +1,7 @@
 """The table of a case's axes. Suites, filters, ids, commands, the store and reports follow from it.
 
-A new axis needs an entry here with a new `store_format`, and a field of the same name on `Case`.
+A new axis needs an entry here whose `store_format` is a new `NEWEST_FORMAT`, and a field of the
+same name on `Case`.
 """
 
 from collections.abc import Callable
@@ -28,7 +29,7 @@ class Axis:
     # ids and names while it has its default, so that those of older cases never change.
     store_format: int = 1
 
-    def is_implied(self, value: object) -> bool:
+    def is_omitted(self, value: object) -> bool:
         return self.store_format > 1 and value == self.default
 
     def word_for(self, value: object) -> str:
@@ -49,4 +50,4 @@ AXES = (
     Axis("threads", 1, parse_threads, "--threads", "thread count", "N", word="{}t"),
 )
 ADDED_AXES = tuple(axis for axis in AXES if axis.store_format > 1)
-NEWEST_FORMAT = max(axis.store_format for axis in AXES)
+NEWEST_FORMAT = 1  # of a run, and of a line of the alert file

@@ -52,28 +52,28 @@ class Case:
         return getattr(self, axis.name)
 
     @property
-    def stated_axes(self) -> list[Axis]:
+    def axes_in_id(self) -> list[Axis]:
         """The axes that its id and its names hold."""
-        return [axis for axis in AXES if not axis.is_implied(self.value(axis))]
+        return [axis for axis in AXES if not axis.is_omitted(self.value(axis))]
 
     @property
     def store_format(self) -> int:
         """The oldest format of the store that can hold it."""
-        return max(axis.store_format for axis in self.stated_axes)
+        return max(axis.store_format for axis in self.axes_in_id)
 
     @property
     def setting(self) -> str:
         words = [self.dtype, self.device]
         if self.threads:  # an imported case has 0, and may have no shape
             words.append("1 thread" if self.threads == 1 else f"{self.threads} threads")
-        words += [x.word_for(self.value(x)) for x in self.stated_axes if x in ADDED_AXES]
+        words += [x.word_for(self.value(x)) for x in self.axes_in_id if x in ADDED_AXES]
         shape = [shape_text(self.shape)] if self.shape or self.threads else []
         return " ".join([*shape, *(x for x in words if x != UNKNOWN), *self.params.words()])
 
     @property
     def test_id(self) -> str:
         """What stands in a pytest id's brackets. It is made of values, so it never shifts."""
-        words = (axis.word_for(self.value(axis)) for axis in self.stated_axes)
+        words = (axis.word_for(self.value(axis)) for axis in self.axes_in_id)
         return "-".join([self.implementation, *words, *self.params.words()])
 
     @property
@@ -86,7 +86,7 @@ class Case:
 
     def to_json(self) -> dict[str, Any]:
         """The stored form, which is also what its id hashes."""
-        return self._fields(self.stated_axes)
+        return self._fields(self.axes_in_id)
 
     def columns(self) -> dict[str, Any]:
         """With every axis, so that all cases have the same keys."""
@@ -117,6 +117,11 @@ class Case:
             params=Params(json.loads(params) if isinstance(params, str) else params),
             **axes,
         )
+
+    @classmethod
+    def within(cls, record: Mapping[str, Any]) -> "Case":
+        """From a record with other fields too, whose format version rules out unknown axes."""
+        return cls.from_json({name: record[name] for name in FIELDS if name in record})
 
     @property
     def id(self) -> str:

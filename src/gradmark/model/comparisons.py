@@ -57,18 +57,17 @@ class Comparison:
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "Comparison":
-        rest = dict(fields)
-        bounds = [rest.pop(name) for name in ("ratio", "low", "high")]
+        bounds = [fields[name] for name in ("ratio", "low", "high")]
         return cls(
-            metric=rest.pop("metric"),
-            verdict=Verdict(rest.pop("verdict")),
+            case=Case.within(fields),
+            metric=fields["metric"],
+            verdict=Verdict(fields["verdict"]),
             interval=None if None in bounds else Interval(*bounds),
-            old=rest.pop("old"),
-            new=rest.pop("new"),
-            detectable=rest.pop("detectable"),
-            reason=rest.pop("reason"),
-            third_party=rest.pop("third_party"),
-            case=Case.from_json(rest),
+            old=fields["old"],
+            new=fields["new"],
+            detectable=fields["detectable"],
+            reason=fields["reason"],
+            third_party=fields["third_party"],
         )
 
 

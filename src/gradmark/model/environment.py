@@ -42,7 +42,7 @@ class Environment(Mapping[str, str]):
         return self.get("compiler")
 
     def has_host_of(self, other: "Environment") -> bool:
-        """A card that has gone changes a machine's label, and not its host."""
+        """The same CPU and memory. The GPU is ignored, so a machine that lost one matches."""
         return all(self.get(name) == other.get(name) for name in _HOST)
 
     def changes_since(self, old: "Environment") -> EnvironmentChanges:

@@ -28,6 +28,11 @@ class Metric:
     phase: Phase | None = None  # for a time that is the median of this phase's samples
     is_reported: bool = True  # in the report's table, in `history` and in pytest-benchmark's JSON
 
+    def __post_init__(self) -> None:
+        # Without samples it has no interval, and would raise alerts on noise.
+        if self.is_judged and self.kind in (Kind.TIME, Kind.RATE) and not self.phase:
+            raise ValueError(f"{self.name} can be judged only from a phase's samples")
+
 
 _TABLE = (
     Metric("forward_s", "forward", "s", Kind.TIME, True, "forward", phase="forward"),

@@ -130,7 +130,7 @@ class Winner:
     """The fastest correct implementation at a point."""
 
     measurement: Measurement
-    level_with: tuple[str, ...]  # the implementations whose intervals overlap its own
+    tied_with: tuple[str, ...]  # the implementations whose intervals overlap its own
 
 
 @dataclass(frozen=True)
@@ -150,7 +150,7 @@ class RunHeader:
     commit: str | None
     dirty: bool | None
     environment: Environment
-    code: str | None = None  # a digest of the sources, for a run that can be resumed
+    source_digest: str | None = None  # a digest of the sources, for a run that can be resumed
     shard: Shard | None = None
 
     @property

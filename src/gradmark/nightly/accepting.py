@@ -35,10 +35,12 @@ def accept(alert: Alert, note: str, log: AlertLog, store: Path, warn: Warn) -> N
     baseline, old = Baseline(commit, run_id, run_id), log.baselines.get(alert.id)
     if dirty and alert.is_paired and old:
         # No commit holds the new level yet, so the old one stays, with room for the change.
-        slack = dict(old.slack) | {
+        accepted_ratios = dict(old.accepted_ratios) | {
             row.metric: row.interval.ratio
             for row in rows
             if row.interval and row.interval.ratio > 1 and row.verdict is not Verdict.UNCHANGED
         }
-        baseline = replace(baseline, commit=old.commit, slack=tuple(slack.items()))
+        baseline = replace(
+            baseline, commit=old.commit, accepted_ratios=tuple(accepted_ratios.items())
+        )
     log.set_baseline(baseline, [alert.id])

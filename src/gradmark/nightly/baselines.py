@@ -56,8 +56,10 @@ def pair_with_baselines(
             by_commit.setdefault(baseline.commit, []).append(each.case)
     timed = {each.case for each in run.measurements if each.status.is_correct}
     plain = comparator_for(head, len(timed))
-    slack = {case: dict(log.baselines[case.id].slack) for x in by_commit.values() for case in x}
-    comparator = replace(plain, thresholds=partial(_with_slack, plain.thresholds, slack))
+    accepted_ratios = {
+        case: dict(log.baselines[case.id].accepted_ratios) for x in by_commit.values() for case in x
+    }
+    comparator = replace(plain, thresholds=partial(_widened, plain.thresholds, accepted_ratios))
     for commit, cases in by_commit.items():
         if commit == run.header.commit and not run.header.dirty:
             pairings.rows |= {case: [] for case in cases}
@@ -88,10 +90,13 @@ def pair_with_baselines(
     return pairings
 
 
-def _with_slack(
-    thresholds: Thresholds, slack: Mapping[Case, Mapping[str, float]], case: Case, metric: str
+def _widened(
+    thresholds: Thresholds,
+    accepted_ratios: Mapping[Case, Mapping[str, float]],
+    case: Case,
+    metric: str,
 ) -> float:
-    return (1 + thresholds(case, metric)) * slack[case].get(metric, 1) - 1
+    return (1 + thresholds(case, metric)) * accepted_ratios[case].get(metric, 1) - 1
 
 
 def _pair_one(

@@ -13,7 +13,7 @@ from gradmark.model.findings import Review, review_key
 from gradmark.model.metrics import TIMES
 from gradmark.model.records import Measurement, Run, RunHeader
 from gradmark.nightly.baselines import Pairings
-from gradmark.stats.verdict import GUARD
+from gradmark.stats.verdict import LAYOUT_NOISE_SHARE
 from gradmark.store.night_notes import is_nightly, read_notes
 from gradmark.store.runs import StoredRun
 from gradmark.store.series import Series
@@ -64,7 +64,7 @@ class LastNight:
 
         def is_creeping(row: Comparison) -> bool:
             ratio = row.interval.ratio if row.interval and row.metric in TIMES else 1
-            return ratio > 1 + GUARD * thresholds(row.case, row.metric)
+            return ratio > 1 + LAYOUT_NOISE_SHARE * thresholds(row.case, row.metric)
 
         rows = self.notes.comparisons
         return {row.case for row in rows if row.verdict is Verdict.REGRESSED or is_creeping(row)}

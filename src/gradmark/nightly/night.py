@@ -26,7 +26,7 @@ from gradmark.runner.progress import ProgressBar
 from gradmark.runner.run import run
 from gradmark.stats.verdict import level_for_one_look
 from gradmark.store.alert_log import AlertLog
-from gradmark.store.headers import new_header
+from gradmark.store.new_header import new_header
 from gradmark.store.night_notes import is_nightly, write_notes
 from gradmark.store.run_writer import RunWriter
 from gradmark.store.runs import StoredRun, stored_runs

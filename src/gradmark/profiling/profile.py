@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gradmark.compare.checkouts import Checkouts, cases_on_either, revision_label
-from gradmark.compare.revisions import both_checkouts
+from gradmark.compare.compare import both_checkouts
 from gradmark.config.filters import Selection
 from gradmark.config.settings import Settings
 from gradmark.config.suites import read_suites

@@ -79,7 +79,7 @@ class Scanner:
         return {op.name: self._entry(op) for op in created_ops}
 
     def _clashes(self, first: Op, second: Op) -> bool:
-        """Of built-in, installed, the project's and a loose file's, each replaces those before."""
+        """Only within one kind. Precedence, lowest first: built-in, installed, project, loose."""
         files = self._defined_in[first, None], self._defined_in[second, None]
         kinds = {(file.is_built_in, file.is_own, file.is_loose) for file in files}
         return first.name == second.name and len(kinds) == 1

@@ -26,9 +26,9 @@ def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Col
         return None
     if not _is_a_suite(file_path):
         return None
-    from gradmark.pytest_plugin.collection import SuiteFile
+    from gradmark.pytest_plugin.collection import SuiteCollector
 
-    return SuiteFile.from_parent(parent, path=file_path)
+    return SuiteCollector.from_parent(parent, path=file_path)
 
 
 def _is_a_suite(path: Path) -> bool:

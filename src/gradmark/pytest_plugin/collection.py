@@ -19,7 +19,7 @@ class CaseItem(pytest.Function):
         return self.path, 0, self.name
 
 
-class SuiteFile(pytest.File):
+class SuiteCollector(pytest.File):
     def collect(self) -> Iterator[pytest.Item]:
         try:
             import_extra("pytest_benchmark", "pytest")

@@ -16,7 +16,7 @@ from gradmark.model.records import Measurement, Run, Status
 from gradmark.project.layout import Project
 from gradmark.project.registry import enter_project, find_op
 from gradmark.runner.plan import prepare
-from gradmark.store.headers import in_process_header
+from gradmark.store.new_header import in_process_header
 from gradmark.store.run_writer import write_run
 from gradmark.workers.in_process import InProcessCaseRunner, numba_threads, process_state_restored
 from gradmark.workers.parent.fork_server_pool import ForkServerPool

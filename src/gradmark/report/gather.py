@@ -38,7 +38,7 @@ def report_on_store(settings: Settings, root: Path, run_name: str, warn: Warn) -
     log = AlertLog(settings.store, warn)
     notes, cases = read_notes(chosen.folder, warn), {each.case for each in measurements}
     alerts = [x for x in log.open.values() if x.case in cases] if is_latest else notes.alerts
-    notes = replace(notes, notices=(*notes.notices, *filter(None, [chosen.gap])))
+    notes = replace(notes, notices=(*notes.notices, *filter(None, [chosen.incomplete_reason])))
     before = [each.header for each in runs[:-1] if each.header.machine == header.machine][-1:]
     commit = f"commit {short_commit(header.commit)}" if header.commit else ""
     if commit and header.dirty:

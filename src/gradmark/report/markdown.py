@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from gradmark.model.comparisons import by_case
 from gradmark.report import units
 from gradmark.report.contents import Report
-from gradmark.report.digest import (
+from gradmark.report.overview import (
     ALL_WELL,
     concerns,
     device_rows,
@@ -58,7 +58,7 @@ def to_markdown(report: Report) -> str:
                     case.implementation,
                     units.seconds(winner.measurement.median_s("total")),
                     lead_of(winner),
-                    ", ".join(winner.level_with),
+                    ", ".join(winner.tied_with),
                 ]
                 for winner in winners_at_largest_size(report)
             ],

@@ -68,7 +68,7 @@ class Checker:
             count = min(count, MAX_GPU_WORKERS)
         for slot in range(count):
             slots.put(slot)
-        if "transforms" in self.probes:  # which would load them in a worker, and then in its server
+        if "transforms" in self.probes:  # preload now, or a worker and then its server import them
             self.plan.fork_servers.want(FOR_PROBES)
 
         def review(target: Target) -> Review:

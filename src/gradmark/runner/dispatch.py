@@ -42,7 +42,7 @@ def dispatch(
             done += len(group)
         return
     projects = tuple((plan.archive, plan.reviews) for plan in plans if plan.archive)
-    # The project's label is for its own machine. Under it, the cluster's would share one history.
+    # Drop the configured machine label, or all the cluster's machines would share one history.
     settings = plans[0].settings.model_copy(update={"machine": None})
     jobs = [
         Job(

@@ -19,7 +19,7 @@ from gradmark.project.sources import ProjectArchive, code_digest, pack
 from gradmark.system.hardware import has_glibc, memory_bytes, usable_cpus
 from gradmark.workers.cluster import Cluster
 from gradmark.workers.parent.case_runner import CaseRunner, WorkerCaseRunner
-from gradmark.workers.parent.discovery import discover, survey
+from gradmark.workers.parent.discovery import describe_machine_and_devices, discover
 from gradmark.workers.parent.fork_server_pool import ForkServerPool
 from gradmark.workers.protocol import CaseSpec
 
@@ -30,7 +30,7 @@ class Plan:
     settings: Settings
     fork_servers: ForkServerPool
     catalogue: Catalogue
-    code: Callable[[], str]  # a digest of the sources, worked out once if it is asked for
+    source_digest: Callable[[], str]  # a digest of the sources, worked out once if it is asked for
     suites: tuple[str, ...] = ()
     cases: tuple[Case, ...] = ()
     environment: Environment = field(default_factory=Environment)
@@ -50,7 +50,7 @@ class Plan:
         wanted = {*self.device_skip_reasons, *devices}
         if self.environment and wanted == self.device_skip_reasons.keys():
             return self
-        facts, skip_reasons = survey(self.fork_servers, wanted)
+        facts, skip_reasons = describe_machine_and_devices(self.fork_servers, wanted)
         facts = recorded_environment(facts, self.project, self.settings)
         return replace(self, environment=facts, device_skip_reasons=skip_reasons)
 
@@ -117,7 +117,7 @@ class Plan:
     def _numba_cache(self) -> Path | None:
         """Numba notices no change outside a kernel's own file. A revision's copy starts empty."""
         folder = self.project.root / "__pycache__"
-        return None if self.project.copy_of else folder / f"numba-{self.code()}"
+        return None if self.project.copy_of else folder / f"numba-{self.source_digest()}"
 
     def case_runner(self, case: Case) -> CaseRunner:
         spec = self.case_spec(case)
@@ -131,8 +131,8 @@ def prepare(
 ) -> Plan:
     """A plan that knows the project's ops and those in `files`, and has no cases yet."""
     catalogue = discover(fork_servers, project, settings.timeout, files)
-    code = cache(partial(code_digest, project, settings.store))
-    return Plan(project, settings, fork_servers, catalogue, code)
+    source_digest = cache(partial(code_digest, project, settings.store))
+    return Plan(project, settings, fork_servers, catalogue, source_digest)
 
 
 def recorded_environment(facts: Environment, project: Project, settings: Settings) -> Environment:

@@ -50,9 +50,9 @@ def _measure_point(
     runners = {case: plan.case_runner(case) for case in cases if not skip_result[case]}
     measure_together(list(runners.values()), plan.settings.budget, report)
     found = [skip_result[case] or plan.reviewed(runners[case].measurement) for case in cases]
-    switches = {case: runner.switches for case, runner in runners.items()}
+    backend_flags = {case: runner.backend_flags for case, runner in runners.items()}
     return [
-        replace(each, environment=plan.environment | switches.get(each.case, {}))
+        replace(each, environment=plan.environment | backend_flags.get(each.case, {}))
         for each in with_speedups(found)
     ]
 

@@ -10,7 +10,7 @@ from gradmark.model.case import Case, by_point
 from gradmark.model.errors import GradmarkError
 from gradmark.model.records import Shard
 
-# These tell one matrix from the next, when both measure the same commit.
+# CI pipeline ids, which separate two sharded runs of one commit.
 _PIPELINE_IDS = ("GITHUB_RUN_ID", "CI_PIPELINE_ID", "BUILDKITE_BUILD_ID", "SLURM_ARRAY_JOB_ID")
 
 

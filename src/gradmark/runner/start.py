@@ -11,7 +11,7 @@ from gradmark.model.records import RunHeader, Shard
 from gradmark.project.git import commit_and_dirty
 from gradmark.runner.plan import Plan
 from gradmark.runner.shards import take_shard
-from gradmark.store.headers import new_header
+from gradmark.store.new_header import new_header
 from gradmark.store.run_writer import RunWriter, planned_cases
 from gradmark.store.runs import StoredRun, stored_runs
 
@@ -80,19 +80,19 @@ def _header_now(plan: Plan) -> RunHeader:
     header = new_header(
         plan.suites, plan.environment, *commit_and_dirty(plan.project.root, plan.settings.store)
     )
-    return replace(header, code=plan.code())
+    return replace(header, source_digest=plan.source_digest())
 
 
 def _resumable(plan: Plan, warn: Warn) -> Sequence[StoredRun]:
     """Newest first, shard by shard. Only `gradmark run` stores a digest of the code."""
     store = plan.settings.store
     runs = stored_runs(store, warn) if store.is_dir() else []
-    shards = (shard for run in runs for shard in run.shards if shard.header.code)
+    shards = (shard for run in runs for shard in run.shards if shard.header.source_digest)
     return sorted(shards, key=lambda run: run.header.started, reverse=True)
 
 
 def _change_since(then: RunHeader, now: RunHeader) -> str | None:
-    if (then.code, then.commit) != (now.code, now.commit):
+    if (then.source_digest, then.commit) != (now.source_digest, now.commit):
         return "the code or the suites have changed since it started"
     changes = now.environment.changes_since(then.environment)
     words = (f"{name} was {old}, and is {new}" for name, (old, new) in changes.items())

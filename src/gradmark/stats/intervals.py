@@ -12,8 +12,8 @@ from gradmark.model.records import Interval, ProcessSamples
 
 # A floor on the spread between processes, since a few observations can agree by chance.
 MIN_SPREAD = 0.005
-ONE_TRIMMED_IN = 7  # at each end
-DRIFT_FREEDOM = 20  # drift has heavier tails than a normal distribution
+TRIM_ONE_IN_EVERY = 7  # at each end
+DRIFT_DEGREES_OF_FREEDOM = 20  # drift has heavier tails than a normal distribution
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ def estimate_mean(observations: Sequence[float]) -> Estimate:
     Now and then one process is far slower than the rest. Trimming starts at seven observations.
     """
     ordered, count = sorted(observations), len(observations)
-    cut = count // ONE_TRIMMED_IN
+    cut = count // TRIM_ONE_IN_EVERY
     kept = ordered[cut : count - cut]
     winsorised = [kept[0]] * cut + kept + [kept[-1]] * cut
     squares = statistics.variance(winsorised) * (count - 1) if count > 1 else math.inf
@@ -75,7 +75,9 @@ def estimate_unpaired(new: Sequence[float], old: Sequence[float], drift: float) 
     variance = max(drift, MIN_SPREAD) ** 2 + within
     # Satterthwaite's degrees of freedom.
     count = max(sum(map(len, sides)) - 2, 1)
-    freedom = variance**2 / ((variance - within) ** 2 / DRIFT_FREEDOM + within**2 / count)
+    freedom = variance**2 / (
+        (variance - within) ** 2 / DRIFT_DEGREES_OF_FREEDOM + within**2 / count
+    )
     centre = statistics.median(sides[0]) - statistics.median(sides[1])
     return Estimate(centre, math.sqrt(variance), freedom)
 

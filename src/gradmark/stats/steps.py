@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 Series = NDArray[np.float64]
 
 MIN_LEVEL = 4  # nights that a level needs before a step away from it can show
-MEMORY = 60  # nights that a level and its noise are taken from
+WINDOW_NIGHTS = 60  # nights that a level and its noise are taken from
 MIN_STEP = 0.03
 MIN_NOISE = 0.003
 LONGEST_BURST = 5  # a move that is over within this many nights is not a step
@@ -45,7 +45,7 @@ def detect_steps(values: Iterable[float | None]) -> list[int]:
         step, earliest = found
         if end := _end_of_burst(series, steps[-1] if steps else 0, step, earliest):
             series[step:end] = np.median(
-                series[max(steps[-1] if steps else 0, step - MEMORY) : step]
+                series[max(steps[-1] if steps else 0, step - WINDOW_NIGHTS) : step]
             )
             earliest = end
         else:
@@ -91,7 +91,10 @@ def _best_split(series: Series, lowest: int, end: int, length: int, old: float) 
 
 def _end_of_burst(series: Series, start: int, step: int, shown: int) -> int | None:
     """The night from which the series is back at its old level, if that is soon."""
-    old, new = np.median(series[max(start, step - MEMORY) : step]), np.median(series[step:shown])
+    old, new = (
+        np.median(series[max(start, step - WINDOW_NIGHTS) : step]),
+        np.median(series[step:shown]),
+    )
     is_back = np.abs(series[step : step + LONGEST_BURST + 3] - old) < abs(new - old) / 3
     for length in range(1, len(is_back) - 2):
         if is_back[length : length + 3].all() and step + length >= shown:
@@ -108,7 +111,7 @@ def _noise_before(series: Series) -> Series:
 
 def _quantile_before(values: Series, ends: NDArray[np.int64], share: float) -> Series:
     """For each end, this quantile of the last values before it."""
-    padded = np.concatenate([np.full(MEMORY, np.inf), values[: ends[-1]]])
-    windows = np.sort(sliding_window_view(padded, MEMORY)[ends])
-    ranks = np.rint((np.minimum(ends, MEMORY) - 1) * share).astype(int)
+    padded = np.concatenate([np.full(WINDOW_NIGHTS, np.inf), values[: ends[-1]]])
+    windows = np.sort(sliding_window_view(padded, WINDOW_NIGHTS)[ends])
+    ranks = np.rint((np.minimum(ends, WINDOW_NIGHTS) - 1) * share).astype(int)
     return np.take_along_axis(windows, ranks[:, None], 1).ravel()

@@ -7,7 +7,7 @@ from gradmark.model.records import Interval
 
 FALSE_ALARMS_PER_RUN = 0.02  # bounds the chance of any false verdict, over all of a run's timings
 # Memory layout alone can make identical code differ by this share of the threshold.
-GUARD = 1 / 3
+LAYOUT_NOISE_SHARE = 1 / 3
 # Sampling may stop after these numbers of pairs. Each such look uses up a share of the level.
 LOOKS = (3, 5, 7, 10, 16, 26, 42)
 SCREENING_LEVEL = 0.05  # for each look at the first sample, which only picks out suspects
@@ -15,7 +15,7 @@ SCREENING_LEVEL = 0.05  # for each look at the first sample, which only picks ou
 
 def verdict(interval: Interval, threshold: float) -> Verdict:
     """A change must be both large enough to matter and too large to be noise."""
-    limit, guard = 1 + threshold, (1 + threshold) ** GUARD
+    limit, guard = 1 + threshold, (1 + threshold) ** LAYOUT_NOISE_SHARE
     if interval.ratio > limit and interval.low > guard:
         return Verdict.REGRESSED
     if interval.ratio < 1 / limit and interval.high < 1 / guard:
@@ -28,7 +28,7 @@ def verdict(interval: Interval, threshold: float) -> Verdict:
 def detectable(interval: Interval, threshold: float) -> float:
     """The smallest slowdown that an interval of this width would have called regressed."""
     width = math.sqrt(interval.high / interval.low)
-    return float(max(threshold, (1 + threshold) ** GUARD * width - 1))
+    return float(max(threshold, (1 + threshold) ** LAYOUT_NOISE_SHARE * width - 1))
 
 
 def confirming_level(timings: int) -> float:

@@ -42,7 +42,7 @@ def header_text(header: RunHeader, format_version: int) -> str:
         "commit": header.commit,
         "dirty": header.dirty,
         "environment": header.environment.to_json(),
-        "code": header.code,
+        "code": header.source_digest,
         "shard": shard and {"index": shard.index, "count": shard.count, "key": shard.key},
     }
     return json.dumps(fields, indent=2) + "\n"
@@ -65,6 +65,6 @@ def read_header(folder: Path) -> RunHeader:
             commit=stored.commit,
             dirty=stored.dirty,
             environment=Environment(stored.environment),
-            code=stored.code,
+            source_digest=stored.code,
             shard=Shard(shard.index, shard.count, shard.key) if shard else None,
         )

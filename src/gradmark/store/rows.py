@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow as pa
 
 from gradmark.model.axes import ADDED_AXES, AXES
-from gradmark.model.case import FIELDS, Case
+from gradmark.model.case import Case
 from gradmark.model.environment import Environment
 from gradmark.model.metrics import METRICS, Kind
 from gradmark.model.records import Interval, Measurement, ProcessSamples, Status, Turn
@@ -81,7 +81,7 @@ def from_row(row: Row) -> Measurement:
     speedup = row["speedup"] and Interval(row["speedup"], *bounds)
     processes = tuple(map(_process, row.get("samples") or ()))
     return Measurement(
-        Case.from_json({name: row[name] for name in FIELDS}),
+        Case.within(row),
         Status(row["status"]),
         reason=row["reason"],
         third_party=row["third_party"],

@@ -39,7 +39,7 @@ class StoredRun:
         return [replace(self, other_shards=()), *self.other_shards]
 
     @property
-    def gap(self) -> str | None:
+    def incomplete_reason(self) -> str | None:
         """What it lacks, if it is not whole."""
         shard, present = self.header.shard, len(self.shards)
         if not all(each.is_finished for each in self.shards):
@@ -122,18 +122,18 @@ def _with_shards_joined(runs: Sequence[StoredRun]) -> list[StoredRun]:
     groups: dict[str, list[list[StoredRun]]] = {}  # by key
     # Finished ones first, so that a shard that was run again takes the place of its dead attempt.
     for run in sorted(runs, key=lambda run: (not run.is_finished, run.header.started)):
-        rivals = groups.setdefault(
+        attempts = groups.setdefault(
             run.header.shard.key if run.header.shard else run.header.run_id, []
         )
-        home = next((each for each in reversed(rivals) if _lacks(each, run.header)), None)
-        if home is None:
-            rivals.append(home := [])
-        home.append(run)
-    ordered = (sorted(group, key=_started) for rivals in groups.values() for group in rivals)
+        joined = next((each for each in reversed(attempts) if _can_join(each, run.header)), None)
+        if joined is None:
+            attempts.append(joined := [])
+        joined.append(run)
+    ordered = (sorted(group, key=_started) for attempts in groups.values() for group in attempts)
     return sorted((replace(first, other_shards=(*rest,)) for first, *rest in ordered), key=_started)
 
 
-def _lacks(group: Sequence[StoredRun], shard: RunHeader) -> bool:
+def _can_join(group: Sequence[StoredRun], shard: RunHeader) -> bool:
     is_near = abs(shard.started - group[0].header.started) <= SHARDS_START_WITHIN
     return is_near and all(each.header.shard != shard.shard for each in group)
 

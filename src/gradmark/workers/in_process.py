@@ -27,7 +27,7 @@ class InProcessCaseRunner(CaseRunner):
         self._op, self._settings = op, settings
         self.state = WorkerState()
 
-    def settle(self) -> None:
+    def wait_until_idle(self) -> None:
         pass
 
     def close(self) -> None:

@@ -71,7 +71,7 @@ class Inspection:
     mismatch: str | None  # what is wrong with the results
     value_error: float | None
     grad_error: float | None
-    switches: Facts
+    backend_flags: Facts
 
 
 @dataclass(frozen=True)

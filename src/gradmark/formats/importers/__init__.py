@@ -2,7 +2,7 @@
 
 from importlib import import_module
 
-from gradmark.formats.importers.documents import Importer
+from gradmark.formats.importers._common import Importer
 
 _FORMATS = ("asv", "pytest_benchmark")
 IMPORTERS: list[Importer] = [import_module(f"{__name__}.{name}") for name in _FORMATS]

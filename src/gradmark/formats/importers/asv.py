@@ -15,7 +15,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, TypeAdapter
 
-from gradmark.formats.importers.documents import (
+from gradmark.formats.importers._common import (
     MAX_RESULTS,
     ForeignRun,
     disambiguate,

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, Field, FiniteFloat, create_model
 
-from gradmark.formats.importers.documents import (
+from gradmark.formats.importers._common import (
     MAX_RESULTS,
     ForeignRun,
     disambiguate,

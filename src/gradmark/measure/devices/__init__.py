@@ -4,8 +4,8 @@ import torch
 
 from gradmark.measure.devices.cpu import Cpu
 from gradmark.measure.devices.cuda import Cuda
-from gradmark.measure.devices.host_timed import HostTimed
 from gradmark.measure.devices.interface import Device
+from gradmark.measure.devices.other import HostTimed
 from gradmark.model.environment import Environment
 from gradmark.system.environment import describe_environment
 

@@ -16,7 +16,7 @@ class Cpu:
     def describe(self) -> Facts:
         return {}
 
-    def switches(self) -> Facts:
+    def backend_flags(self) -> Facts:
         return {}
 
     def select(self) -> None:

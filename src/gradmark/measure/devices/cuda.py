@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from gradmark.measure.clocks.cuda_events import EventClock
-from gradmark.measure.devices.host_timed import absence
+from gradmark.measure.devices.other import absence
 from gradmark.measure.memory.cuda_allocator import AllocatorCounter
 from gradmark.measure.passes import Passes, Sample
 from gradmark.model.environment import Facts
@@ -35,10 +35,10 @@ class Cuda:
             "gpu_capability": ", ".join(f"{card.major}.{card.minor}" for card in cards),
             "gpu_driver": _driver_version(),
             "cuda": torch.version.cuda or "unknown",
-            **self.switches(),
+            **self.backend_flags(),
         }
 
-    def switches(self) -> Facts:
+    def backend_flags(self) -> Facts:
         # Not allow_tf32, which raises once fp32_precision has been set.
         backends: Any = torch.backends
         users = {"tf32_matmul": backends.cuda.matmul, "tf32_cudnn": backends.cudnn.conv}

@@ -16,7 +16,7 @@ class Device(Protocol):
     def describe(self) -> Facts:
         """What a run should record of it."""
 
-    def switches(self) -> Facts:
+    def backend_flags(self) -> Facts:
         """Its settings that an op can change, as they now stand."""
 
     def select(self) -> None:

@@ -21,18 +21,18 @@ class RuleContext:
     history_rows: list[Comparison] = field(default_factory=list)
     unexplained: list[Case] = field(
         default_factory=list
-    )  # slower over time, as are their baselines
+    )  # history shows a slowdown, and pairing does not
 
-    def alert(self, rows: Sequence[Comparison], known: Evidence, good: str | None) -> Alert:
+    def alert(self, rows: Sequence[Comparison], evidence: Evidence, good: str | None) -> Alert:
         # The total time comes first if it moved, since it matters most to a training loop.
         worst = min(rows, key=lambda row: (row.metric != "total_s", row.urgency))
-        last_two = known.series.runs[-2:]
+        last_two = evidence.series.runs[-2:]
         return Alert(
             worst,
-            known.measurement.status,
-            known.paired is not None,
+            evidence.measurement.status,
+            evidence.paired is not None,
             self.tonight.run_id,
-            known.series.machine,
+            evidence.series.machine,
             self.tonight.suites,
             good,
             self.tonight.commit,

@@ -6,27 +6,27 @@ from gradmark.model.alerts import Alert
 from gradmark.model.environment import EnvironmentChanges
 from gradmark.nightly.evidence import Evidence
 from gradmark.nightly.rules.context import RuleContext
-from gradmark.nightly.rules.trend import MIN_NIGHTS_FOR_STEPS, Regression, find_regressions
+from gradmark.nightly.trend import MIN_NIGHTS_FOR_STEPS, Regression, find_regressions
 from gradmark.store.series import Series
 
 
-def history_alert(known: Evidence, context: RuleContext) -> Alert | None:
-    if not known.measurement.status.is_correct:
+def history_alert(evidence: Evidence, context: RuleContext) -> Alert | None:
+    if not evidence.measurement.status.is_correct:
         return None
-    baseline = context.log.baselines.get(known.measurement.case.id)
+    baseline = context.log.baselines.get(evidence.measurement.case.id)
     if baseline is None:
         return None
-    series = known.series.since(baseline.history_from)
+    series = evidence.series.since(baseline.history_from)
 
-    def escapes_pairing(night: int) -> bool:
+    def pairing_could_miss(night: int) -> bool:
         is_covered = (
-            known.paired is not None and baseline.paired_from <= series.runs[night - 1].run_id
+            evidence.paired is not None and baseline.paired_from <= series.runs[night - 1].run_id
         )
         return not is_covered or bool(_changes_around(series, night))
 
     found: list[Regression] = find_regressions(series, context.comparator, lambda night: True)
-    if found and known.paired is not None:
-        found = find_regressions(series, context.comparator, escapes_pairing)
+    if found and evidence.paired is not None:
+        found = find_regressions(series, context.comparator, pairing_could_miss)
         if not found and len(series.runs) >= MIN_NIGHTS_FOR_STEPS:
             context.unexplained.append(series.case)
     if not found:
@@ -37,7 +37,7 @@ def history_alert(known: Evidence, context: RuleContext) -> Alert | None:
     commits = (
         (None, None) if changes else (series.runs[night - 1].commit, series.runs[night].commit)
     )
-    alert = context.alert(rows, known, commits[0])
+    alert = context.alert(rows, evidence, commits[0])
     return replace(alert, is_paired=False, bad=commits[1], environment_changes=changes)
 
 

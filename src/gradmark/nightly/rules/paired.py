@@ -6,17 +6,17 @@ from gradmark.nightly.evidence import Evidence
 from gradmark.nightly.rules.context import RuleContext
 
 
-def paired_alert(known: Evidence, context: RuleContext) -> Alert | None:
-    if not known.measurement.status.is_correct:
+def paired_alert(evidence: Evidence, context: RuleContext) -> Alert | None:
+    if not evidence.measurement.status.is_correct:
         return None
-    rows = [row for row in known.paired or () if row.verdict is Verdict.REGRESSED]
+    rows = [row for row in evidence.paired or () if row.verdict is Verdict.REGRESSED]
     if not rows:
         return None
-    last_good = known.last_good and not known.last_good.dirty and known.last_good.commit
+    last_good = evidence.last_good and not evidence.last_good.dirty and evidence.last_good.commit
     is_usable = last_good and (last_good != context.tonight.commit or context.tonight.dirty)
     good = (
         last_good
         if last_good and is_usable
-        else context.log.baselines[known.measurement.case.id].commit
+        else context.log.baselines[evidence.measurement.case.id].commit
     )
-    return context.alert(rows, known, good)
+    return context.alert(rows, evidence, good)

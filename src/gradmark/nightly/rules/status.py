@@ -9,20 +9,22 @@ from gradmark.nightly.evidence import Evidence
 from gradmark.nightly.rules.context import RuleContext
 
 
-def status_alert(known: Evidence, context: RuleContext) -> Alert | None:
-    measurement = known.measurement
+def status_alert(evidence: Evidence, context: RuleContext) -> Alert | None:
+    measurement = evidence.measurement
     status, reason, metrics = measurement.status, measurement.reason, (STATUS,)
-    if status.is_correct and known.failed_check:
+    if status.is_correct and evidence.failed_check:
         status, reason, metrics = (
-            known.failed_check.status,
-            known.failed_check.summary,
+            evidence.failed_check.status,
+            evidence.failed_check.summary,
             ("check",),
         )
-    elif status.is_correct and known.failure_while_paired:
-        status, reason = known.failure_while_paired.status, known.failure_while_paired.reason
-    was_measured = known.could_run or (known.series.values["total_s"] > 0).any()
+    elif status.is_correct and evidence.failure_while_paired:
+        status, reason = evidence.failure_while_paired.status, evidence.failure_while_paired.reason
+    was_measured = evidence.could_run or (evidence.series.values["total_s"] > 0).any()
     if status.is_correct or (status is Status.SKIPPED and not was_measured):
         return None
     row = Comparison(measurement.case, STATUS, Verdict.REGRESSED, reason=reason)
-    alert = context.alert([row], known, known.last_good.commit if known.last_good else None)
+    alert = context.alert(
+        [row], evidence, evidence.last_good.commit if evidence.last_good else None
+    )
     return replace(alert, status=status, metrics=metrics)

@@ -62,7 +62,7 @@ def _case(report: Report, measurement: Measurement) -> dict[str, Any]:
         "peak": measurement.peak_bytes,
         "saved": measurement.saved_bytes,
         "error": max(errors, default=None),
-        "wins": bool(winner and winner.measurement is measurement and not winner.level_with),
+        "wins": bool(winner and winner.measurement is measurement and not winner.tied_with),
     }
 
 

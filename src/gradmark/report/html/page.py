@@ -13,7 +13,7 @@ from gradmark.model.comparisons import Comparison, Verdict, by_case
 from gradmark.model.findings import Finding, worst
 from gradmark.model.metrics import METRICS, REPORTED, TIMES
 from gradmark.model.records import Measurement, Status
-from gradmark.report import digest, units, wording
+from gradmark.report import overview, units, wording
 from gradmark.report.contents import Report
 from gradmark.report.html.chart_data import COLOURS, chart_data, styles
 
@@ -52,9 +52,9 @@ def to_html(report: Report) -> str:
         lstrip_blocks=True,
     )
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
-    assets, found = files(__package__) / "assets", digest.concerns(report)
+    assets, found = files(__package__) / "assets", overview.concerns(report)
     scripts = [assets / "plotting.js", *(files(__package__) / f"views/{x}.js" for x in VIEWS)]
-    headline = digest.headline(report, found)
+    headline = overview.headline(report, found)
     ops = dict.fromkeys(each.case.op for each in report.measurements)
     changed: list[Comparison] = []
     quiet: list[Comparison] = []
@@ -66,9 +66,9 @@ def to_html(report: Report) -> str:
         report=report,
         concerns=found,
         headline=headline,
-        is_fine=headline == digest.ALL_WELL,
-        fastest=digest.winners_at_largest_size(report),
-        devices=digest.device_rows(report),
+        is_fine=headline == overview.ALL_WELL,
+        fastest=overview.winners_at_largest_size(report),
+        devices=overview.device_rows(report),
         machines=report.machines if len({*report.machines.values()}) > 1 else {},
         tally=wording.tally_statuses((each.status for each in report.measurements), "case"),
         changed=changed,
@@ -85,7 +85,7 @@ def to_html(report: Report) -> str:
         plotly=get_plotlyjs(),
         units=units,
         words=wording,
-        lead_of=digest.lead_of,
+        lead_of=overview.lead_of,
         anchor_of=anchor_of,
         span_of=_span_of,
     )

@@ -69,7 +69,7 @@ def _distinctions(measurement: Measurement, group: Sequence[Measurement]) -> lis
     """Fastest and leanest, each only where it is clear of every other correct implementation."""
     winner = fastest(group) if sum(each.speedup is not None for each in group) > 1 else None
     labels = []
-    if winner is not None and winner.measurement is measurement and not winner.level_with:
+    if winner is not None and winner.measurement is measurement and not winner.tied_with:
         labels.append("fastest")
     if leanest(group) is measurement:
         labels.append("leanest")

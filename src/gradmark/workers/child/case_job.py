@@ -44,7 +44,7 @@ class CaseJob(CaseSteps):
 
 
 def enter(spec: CaseSpec, threads: int) -> Op:
-    """Set this worker up for the assignment, and import its op."""
+    """Set this worker up for the case, and import its op."""
     if spec.numba_cache:
         os.environ["NUMBA_CACHE_DIR"] = str(spec.numba_cache)
     set_threads(threads)

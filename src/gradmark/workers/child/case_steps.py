@@ -44,7 +44,7 @@ class CaseSteps:
         agreement = Oracle(reference, self._op.gradient).judge(self._function)
         mismatch = "; ".join(map(str, agreement.mismatches)) or None
         return Inspection(
-            mismatch, agreement.value_error, agreement.grad_error, self._device.switches()
+            mismatch, agreement.value_error, agreement.grad_error, self._device.backend_flags()
         )
 
     def count_memory(self) -> MemoryUse | None:

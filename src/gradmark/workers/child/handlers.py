@@ -28,7 +28,7 @@ class WorkerState:
     check: "CheckJob"
 
 
-Handler = Callable[[WorkerState, Any], Result]
+Handler = Callable[[WorkerState, Any], Result]  # the second argument is the request
 HANDLERS: dict[type, Handler[Any]] = {}
 
 

@@ -25,12 +25,12 @@ class CaseRunner(ABC):
 
     def __init__(self, case: Case, third_party: bool) -> None:
         self.measurement = Measurement(case, Status.OK, third_party=third_party)
-        self.switches: Facts = {}  # of its device, once the op has run
+        self.backend_flags: Facts = {}  # of its device, once the op has run
         self._turns: list[Turn] = []
         self._first_call_s = 0.0
 
     @abstractmethod
-    def settle(self) -> None:
+    def wait_until_idle(self) -> None:
         """Wait until nothing runs in the background on its behalf."""
 
     @abstractmethod
@@ -60,7 +60,7 @@ class CaseRunner(ABC):
             self._update(setup_s=time.perf_counter() - start)
             inspection = self._call(requests.Inspect())
             self._update(value_error=inspection.value_error, grad_error=inspection.grad_error)
-            self.switches = inspection.switches
+            self.backend_flags = inspection.backend_flags
             if inspection.mismatch:
                 raise CaseError(Status.WRONG, inspection.mismatch)
             if use := self._call(requests.CountMemory()):
@@ -119,8 +119,8 @@ class WorkerCaseRunner(CaseRunner):
         self._fork_servers, self._spec, self._timeout = fork_servers, spec, timeout
         self._worker: Worker | None = None
 
-    def settle(self) -> None:
-        self._fork_servers.settle()
+    def wait_until_idle(self) -> None:
+        self._fork_servers.wait_until_idle()
 
     def close(self) -> None:
         if self._worker:

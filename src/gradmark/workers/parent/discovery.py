@@ -37,7 +37,7 @@ def discover(
                 return Catalogue(ask(worker, requests.ListOps()), tuple(broken))
 
 
-def survey(
+def describe_machine_and_devices(
     fork_servers: ForkServerPool, devices: Iterable[str]
 ) -> tuple[Environment, dict[str, str | None]]:
     """The environment, and for each device why it cannot be used, if it cannot."""

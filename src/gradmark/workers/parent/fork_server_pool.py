@@ -149,7 +149,7 @@ class ForkServerPool:
     def want(self, modules: Iterable[str]) -> None:
         self._wanted |= dict.fromkeys(modules)
 
-    def settle(self) -> None:
+    def wait_until_idle(self) -> None:
         """Load what workers have asked for, and wait: no server may be busy during timing."""
         for member in self._members:
             member.preload(self._wanted)

@@ -17,7 +17,7 @@ def run_round(runners: Sequence[CaseRunner], round_number: int) -> None:
     if not running:
         return
     for runner in running:
-        runner.settle()
+        runner.wait_until_idle()
     shift = round_number // 2 % len(running)
     order = (running[shift:] + running[:shift])[:: -1 if round_number % 2 else 1]
     is_on_cpu = running[0].measurement.case.device == "cpu"

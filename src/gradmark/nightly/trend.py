@@ -10,8 +10,8 @@ import numpy as np
 from gradmark.compare.comparator import Comparator
 from gradmark.model.comparisons import Comparison, Verdict
 from gradmark.model.metrics import ERRORS, SIZES
-from gradmark.stats.intervals import DRIFT_FREEDOM, MIN_SPREAD, Estimate, robust_spread
-from gradmark.stats.steps import MEMORY, detect_steps
+from gradmark.stats.intervals import DRIFT_DEGREES_OF_FREEDOM, MIN_SPREAD, Estimate, robust_spread
+from gradmark.stats.steps import WINDOW_NIGHTS, detect_steps
 from gradmark.store.series import Series
 
 MIN_NIGHTS_FOR_STEPS = 10  # a shorter history is judged by its last night alone
@@ -25,11 +25,13 @@ class Regression:
 
 
 def find_regressions(
-    series: Series, comparator: Comparator, counts: Callable[[int], bool]
+    series: Series, comparator: Comparator, is_eligible: Callable[[int], bool]
 ) -> list[Regression]:
-    """Each metric that is worse than at its best, by changes on the nights that `counts`."""
-    found = [_in_time(series, comparator, counts)]
-    found += [_in_exact_metric(series, metric, comparator, counts) for metric in (*SIZES, *ERRORS)]
+    """Each metric that is worse than at its best, counting changes on eligible nights only."""
+    found = [_in_time(series, comparator, is_eligible)]
+    found += [
+        _in_exact_metric(series, metric, comparator, is_eligible) for metric in (*SIZES, *ERRORS)
+    ]
     return [
         regression
         for regression in found
@@ -38,38 +40,38 @@ def find_regressions(
 
 
 def _in_time(
-    series: Series, comparator: Comparator, counts: Callable[[int], bool]
+    series: Series, comparator: Comparator, is_eligible: Callable[[int], bool]
 ) -> Regression | None:
     nights = np.flatnonzero(series.values["total_s"] > 0)
     times = series.values["total_s"][nights]
     steps = detect_steps(times)
     if not steps:
-        if not 1 < len(times) < MIN_NIGHTS_FOR_STEPS or not counts(int(nights[-1])):
+        if not 1 < len(times) < MIN_NIGHTS_FOR_STEPS or not is_eligible(int(nights[-1])):
             return None
         old, before = float(np.median(times[:-1])), np.log(times[:-1])
         spread = max(comparator.drift or 0, float(before.std()) * math.sqrt(2))
-        estimate = Estimate(math.log(times[-1] / old), spread, DRIFT_FREEDOM)
+        estimate = Estimate(math.log(times[-1] / old), spread, DRIFT_DEGREES_OF_FREEDOM)
         row = comparator.of_estimate(series.case, "total_s", estimate, old, float(times[-1]))
         return Regression(row, int(nights[-1]))
-    segments = [segment[-MEMORY:] for segment in np.split(np.log(times), steps)]
+    segments = [segment[-WINDOW_NIGHTS:] for segment in np.split(np.log(times), steps)]
     levels = [float(np.median(segment)) for segment in segments]
     excess, night = 0.0, 0
     for step, (before_step, after_step) in zip(steps, itertools.pairwise(levels), strict=True):
-        if counts(int(nights[step])):
+        if is_eligible(int(nights[step])):
             night = night if excess > 0.01 else int(nights[step])
             excess = max(excess + after_step - before_step, 0)
     excess = min(excess, levels[-1] - min(levels))
     deviations = np.concatenate([x - level for x, level in zip(segments, levels, strict=True)])
-    error = max(robust_spread(deviations[-MEMORY:].tolist()), MIN_SPREAD)
+    error = max(robust_spread(deviations[-WINDOW_NIGHTS:].tolist()), MIN_SPREAD)
     error *= math.sqrt(sum(1 / len(segment) for segment in segments[-2:]))
-    estimate = Estimate(excess, error, min(len(deviations), MEMORY) - 2)
+    estimate = Estimate(excess, error, min(len(deviations), WINDOW_NIGHTS) - 2)
     old, new = math.exp(levels[-1] - excess), math.exp(levels[-1])
     lenient = Comparator(comparator.thresholds, _STEP_LEVEL)
     return Regression(lenient.of_estimate(series.case, "total_s", estimate, old, new), night)
 
 
 def _in_exact_metric(
-    series: Series, metric: str, comparator: Comparator, counts: Callable[[int], bool]
+    series: Series, metric: str, comparator: Comparator, is_eligible: Callable[[int], bool]
 ) -> Regression | None:
     values = series.values[metric]
     if len(values) < 2 or np.isnan(values[-1]) or not (values[:-1] < values[-1]).any():
@@ -79,4 +81,4 @@ def _in_exact_metric(
     if row.verdict is not Verdict.REGRESSED:
         return None
     last_low = int(np.flatnonzero(values < (best + values[-1]) / 2)[-1])
-    return Regression(row, last_low + 1) if counts(last_low + 1) else None
+    return Regression(row, last_low + 1) if is_eligible(last_low + 1) else None

@@ -10,7 +10,7 @@ from typing import Literal
 from pydantic import ValidationError
 
 from gradmark.formats.importers import IMPORTERS, TOOLS
-from gradmark.formats.importers.documents import ForeignRun, facts, read_json
+from gradmark.formats.importers._common import ForeignRun, facts, read_json
 from gradmark.model.errors import Warn
 from gradmark.model.records import Measurement, Run, RunHeader
 from gradmark.project.sources import is_an_environment
@@ -41,9 +41,9 @@ class ResultImporter:
         self._store, self._machine, self._warn = store, machine, warn
         self._stored: dict[object, list[StoredRun]] = {}
         for run in stored_runs(store, warn) if store.is_dir() else []:
-            self._stored.setdefault(_occasion(run.header), []).append(run)
+            self._stored.setdefault(_run_key(run.header), []).append(run)
 
-    def take(self, paths: Sequence[str]) -> Iterator[ImportResult]:
+    def import_paths(self, paths: Sequence[str]) -> Iterator[ImportResult]:
         for given in paths:
             path = Path(given).expanduser()
             for file in _files_under(path, self._store) if path.is_dir() else [path]:
@@ -63,7 +63,7 @@ class ResultImporter:
         """asv adds to a commit's file, so it is each result that must be new, not the file."""
         environment = foreign.environment | facts(machine=self._machine)
         header = RunHeader("", foreign.started, (), foreign.commit, foreign.dirty, environment)
-        earlier = self._stored.setdefault(_occasion(header), [])
+        earlier = self._stored.setdefault(_run_key(header), [])
         known = {
             _content(each) for run in readable(earlier, self._warn) for each in run.measurements
         }
@@ -73,7 +73,7 @@ class ResultImporter:
         if not new:
             return ImportResult(str(path), "known", 0, reason)
         # From its content, so that two stores that have both imported it merge into one copy.
-        digest = hashlib.sha256(ascii((_occasion(header), [*map(_content, new)])).encode())
+        digest = hashlib.sha256(ascii((_run_key(header), [*map(_content, new)])).encode())
         header = replace(header, run_id=f"{header.started:%Y%m%dT%H%M%S}-{digest.hexdigest()[:10]}")
         if (self._store / header.run_id).exists():
             return ImportResult(
@@ -99,7 +99,7 @@ def read_foreign(path: Path) -> Sequence[ForeignRun] | None:
         raise ValueError(f"a value is out of range: {error}") from None
 
 
-def _occasion(header: RunHeader) -> object:
+def _run_key(header: RunHeader) -> object:
     return header.started.isoformat(), header.machine, header.commit
 
 
@@ -110,15 +110,15 @@ def _content(measurement: Measurement) -> str:
 
 def _files_under(top: Path, store: Path) -> Iterator[Path]:
     """Also each folder that cannot be listed, which then fails as a bad file does."""
-    closed: list[OSError] = []
-    for folder, folders, files in os.walk(top, onerror=closed.append):
+    unreadable: list[OSError] = []
+    for folder, folders, files in os.walk(top, onerror=unreadable.append):
         inner = (Path(folder, name) for name in sorted(folders) if name not in (".git", "__MACOSX"))
         folders[:] = [x.name for x in inner if not is_an_environment(x)]
         if "run.json" in files and Path(folder).parent.resolve() == store.resolve():
             continue
         paths = (Path(folder, name) for name in sorted(files) if not name.startswith("."))
         yield from (path for path in paths if path.is_file() and _may_be_json(path))
-    yield from (Path(error.filename) for error in closed)
+    yield from (Path(error.filename) for error in unreadable)
 
 
 def _may_be_json(path: Path) -> bool:

@@ -29,7 +29,7 @@ class HostTimed:
     def describe(self) -> Facts:
         return {}
 
-    def switches(self) -> Facts:
+    def backend_flags(self) -> Facts:
         return {}
 
     def select(self) -> None:
