@@ -10,7 +10,7 @@ from gradmark.correctness.checker.subject import Subject
 from gradmark.correctness.checker.trial import Fault, NoEvidenceError, Trial
 from gradmark.tensors.inputs import Inputs
 
-# Only growth in every one of these runs of calls counts, so that a bounded cache can fill up.
+# Runs of calls. A leak must last into the final one, so that a bounded cache can fill up.
 CALLS = (2, 4, 8, 16, 32, 80, 160)
 MIN_BYTES_PER_CALL = 256
 
@@ -23,13 +23,17 @@ def trials(subject: Subject) -> Iterator[Trial]:
     def run(inputs: Inputs) -> Fault | None:
         cotangents = subject.cotangents(inputs)
         before = _live_bytes(inputs.device)
+        was_quiet = False
         for calls in CALLS:
             for _ in range(calls):
                 subject.evaluate(inputs, cotangents)
             after = _live_bytes(inputs.device)
             growth, before = (after - before) / calls, after
-            if growth < MIN_BYTES_PER_CALL:
+            is_quiet = growth < MIN_BYTES_PER_CALL
+            # One short run proves little, since the allocator may serve it from its own cache.
+            if is_quiet and (was_quiet or calls >= CALLS[-3]):
                 return None
+            was_quiet = is_quiet
         return Fault(f"each call keeps {growth:,.0f} bytes after backward", inputs)
 
     cause = "tensors are kept in a global, in an unbounded cache, or in a cycle through ctx"
