@@ -19,7 +19,8 @@ sys.path.insert(0, str(TESTS))
 from gallery.correct import CORRECT  # noqa: E402
 from gallery.faulty import FAULTY  # noqa: E402
 from gallery.parts import Exhibit  # noqa: E402
-from gradmark.tensors.inputs import Inputs, as_outputs, make_inputs  # noqa: E402
+from gradmark.tensors.inputs import Inputs  # noqa: E402
+from gradmark.tensors.making import make_inputs  # noqa: E402
 
 
 def flagged_by_gradmark(seed: int) -> set[str]:
@@ -42,7 +43,7 @@ def passes_sum_backward(exhibit: Exhibit, inputs: Inputs) -> bool:
     def results(function: Callable[..., object]) -> list[torch.Tensor]:
         arguments = inputs.fresh()
         torch.manual_seed(0)
-        outputs = as_outputs(function(*arguments))
+        outputs = inputs.apply(function, arguments).tensors
         torch.stack([each.sum() for each in outputs if each.is_floating_point()]).sum().backward()
         return [*outputs, *(arguments[position].grad for position in inputs.differentiated)]
 

@@ -17,6 +17,7 @@ from gradmark.config.toml_files import validate
 from gradmark.correctness.checker.reference_choice import ReferenceChoice, choose_reference
 from gradmark.measure.devices import describe_machine, device_for
 from gradmark.model.case import Case, by_point
+from gradmark.model.declarations import Address
 from gradmark.model.errors import GradmarkError
 from gradmark.model.op import Contract, Function, Op, created_ops
 from gradmark.model.records import Interval, Measurement, Run, Status
@@ -44,19 +45,24 @@ def benchmark(
     name: str = "op",
     budget: float | None = None,
     results: str | os.PathLike[str] | None = None,
+    mode: str | Sequence[str] = "train",
+    autocast: Any = "off",
+    mutates: Address | Iterable[Address] = (),
+    tolerance: float | Mapping[Any, float] | None = None,
 ) -> pd.DataFrame:
     """Check, time and weigh the callables, taking turns in this process.
 
     Args:
         implementations: Callables, or a dict by name. The first correct one is the baseline.
-        shapes: A shape or a list of them. `dtype`, `device`, `threads` and each of `params` take a
-            value or a list too, as in a suite.
+        shapes: A shape or a list of them. A dict gives named sizes. `dtype`, `device`, `threads`,
+            `mode`, `autocast` and each of `params` take a value or a list too, as in a suite.
         inputs: As for `Op`. Default: a normal tensor for each argument that the first one needs.
         reference: As for `Op`. Default: the first callable that agrees with finite differences.
         gradient: As for `Op`.
         name: The `op` column.
         budget: Seconds of timing for each case. Default: the setting.
         results: A store to save the run in, marked as in-process.
+        mutates, tolerance: As for `Op.implementation`, for every one of the callables.
 
     Returns:
         The columns of `gradmark.load`. Speedups have no interval, which takes several processes.
@@ -64,9 +70,20 @@ def benchmark(
     functions = _by_name(implementations)
     if gradient == "surrogate" and reference is None:
         raise GradmarkError("a surrogate gradient is defined by its reference; pass one")
-    axes = {"shape": shapes, "dtype": dtype, "device": device, "threads": threads}
+    axes = {
+        "shape": shapes,
+        "dtype": dtype,
+        "device": device,
+        "threads": threads,
+        "mode": mode,
+        "autocast": autocast,
+    }
     table = {"op": name, **_as_lists({**axes, "params": params or {}})}
-    cases = list(dict.fromkeys(validate(Sweep, table, "benchmark").cases(functions)))
+    sweep = validate(Sweep, table, "benchmark")
+    try:
+        cases = list(dict.fromkeys(sweep.cases(functions, sweep.names_of_sizes)))
+    except ValueError as error:
+        raise GradmarkError(f"benchmark: shape: {error}") from None
     project = Project(Path.cwd())
     settings = read_settings(project, budget=budget)
     first = next(iter(functions.values()))
@@ -78,7 +95,7 @@ def benchmark(
     )
     created_ops.remove(op)  # it is no part of any project
     for label, function in functions.items():
-        op.implementation(label)(function)
+        op.implementation(label, mutates=mutates, tolerance=tolerance)(function)
     environment = recorded_environment(describe_machine(), project, settings)
     header = in_process_header((), environment, project, Path(results or settings.store))
     with process_state_restored():
@@ -102,14 +119,15 @@ def _measure(
             }
             continue
         faults: Mapping[str, tuple[Status, str]] = {}
+        reference = None
         if needs_reference:  # chosen at the smallest shape, where finite differences are cheap
             kind = replace(point, shape=(), threads=0)
             choice = choices.get(kind) or choose_reference(op, point)
             if choice.holds_for_other_shapes:
                 choices[kind] = choice
-            op.reference, faults = choice.reference, choice.faults
+            reference, faults = choice.reference, choice.faults
         runners = {
-            case: InProcessCaseRunner(op, case, settings)
+            case: InProcessCaseRunner(op, case, settings, reference)
             for case in groups[point]
             if case.implementation not in faults
         }

@@ -8,7 +8,7 @@ from gallery.correct import CORRECT
 from gallery.faulty import FAULTY
 from gallery.parts import custom
 from gradmark import assert_gradients
-from gradmark.tensors.inputs import make_inputs
+from gradmark.tensors.making import make_inputs
 from support.sampling import one_in
 
 # These show only in other shapes, or only beside an oracle.

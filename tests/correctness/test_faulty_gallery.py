@@ -5,8 +5,8 @@ from gallery.faulty import FAULTY
 from gallery.parts import custom, exhibit, normal
 from gallery.scoring import examine
 from gradmark import benchmark
-from gradmark.correctness.probes import DEFAULT
 from gradmark.correctness.probes.agreement import SHORT_ROWS
+from gradmark.model.probes import DEFAULT
 from support.catalogue import OPS
 
 PROBE_FOR_KIND = {

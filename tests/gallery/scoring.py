@@ -4,8 +4,8 @@ import torch
 
 from gradmark.correctness.checker.probe_runner import ProbeRunner
 from gradmark.correctness.checker.registered import subject_for
-from gradmark.correctness.probes import DEFAULT
 from gradmark.model.findings import worst
+from gradmark.model.probes import DEFAULT
 from gradmark.model.records import Status
 
 

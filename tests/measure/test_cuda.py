@@ -12,7 +12,7 @@ from gradmark.measure.devices.cuda import Cuda
 from gradmark.measure.workload import Workload
 from gradmark.model.case import Case
 from gradmark.model.records import Turn
-from gradmark.tensors.inputs import Inputs
+from gradmark.tensors.making import Declared, inputs_from
 from gradmark.workers.parent.case_runner import CaseRunner
 from gradmark.workers.parent.rounds import run_round
 from gradmark.workers.protocol import MAX_GPU_WORKERS
@@ -81,7 +81,7 @@ def known_op(allocate, work=lambda name, ms: None):
 
 
 def workload_on(device, function, place="cpu"):
-    inputs = Inputs((torch.zeros(1),), (0,), torch.float32, torch.device(place))
+    inputs = inputs_from([torch.zeros(1, device=place)], {}, Declared())
     return Workload(function, inputs, 0, device)
 
 
@@ -105,7 +105,10 @@ def test_memory_is_counted_above_the_baseline():
     device = Cuda(card, None, True)
     workload = workload_on(device, known_op(card.allocate))
     card.allocate(99 * MB)  # an earlier peak
-    assert vars(device.count_memory(workload)) == {"peak_bytes": 10 * MB, "saved_bytes": 2 * MB}
+    assert vars(device.count_memory(workload.prepare)) == {
+        "peak_bytes": 10 * MB,
+        "saved_bytes": 2 * MB,
+    }
 
 
 def test_a_card_that_is_not_there():
@@ -168,10 +171,10 @@ def test_the_fork_server_never_starts_cuda():
 def test_a_real_card_gives_the_known_memory_and_times_the_kernels():
     device = device_for("cuda")
     op = known_op(lambda size: torch.empty(size // 4, device="cuda"))
-    use = device.count_memory(workload_on(device, op, "cuda"))
+    use = device.count_memory(workload_on(device, op, "cuda").prepare)
     assert vars(use) == {"peak_bytes": 10 * MB, "saved_bytes": 2 * MB}
     spinning = workload_on(device, lambda x: torch.cuda._sleep(10**8) or 2 * x, "cuda")
-    sample = device.time(spinning)
+    sample = device.time(spinning.prepare())
     assert sample.forward_ns > 10 * MB > max(sample.backward_ns, sample.host_ns)
 
 

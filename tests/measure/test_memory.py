@@ -10,7 +10,7 @@ import torch
 
 from gradmark.measure.devices.cpu import Cpu
 from gradmark.measure.workload import Workload
-from gradmark.tensors.inputs import Inputs
+from gradmark.tensors.making import Declared, inputs_from
 
 MB = 10**6
 cpp = ctypes.CDLL("libstdc++.so.6")
@@ -34,8 +34,8 @@ ALLOCATORS = {
 
 
 def measured(function):
-    inputs = Inputs((torch.randn(MB // 4),), (0,), torch.float32)
-    return Cpu().count_memory(Workload(function, inputs, 0, Cpu()))
+    inputs = inputs_from([torch.randn(MB // 4)], {}, Declared())
+    return Cpu().count_memory(Workload(function, inputs, 0, Cpu()).prepare)
 
 
 @pytest.mark.parametrize("allocator", ALLOCATORS)

@@ -18,7 +18,7 @@ from support.surface import FIXTURES
 
 
 def test_a_case_has_a_field_for_each_axis_with_the_same_default():
-    defaults = {each.name: each.default for each in dataclasses.fields(Case)}
+    defaults = {each.name: each.default for each in dataclasses.fields(Case) if each.compare}
     assert defaults.keys() == {*FIELDS}
     assert all(axis.default in (None, defaults[axis.name]) for axis in AXES)
     assert all(axis.store_format <= NEWEST_FORMAT for axis in AXES)

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from gradmark import UnavailableError, linear_transpose
 from gradmark.correctness.oracle import Oracle
 from gradmark.correctness.reference import Reference
-from gradmark.tensors.inputs import call_forward, make_cotangents
+from gradmark.tensors.calls import call_forward, make_cotangents
 from support.catalogue import FUNCTIONS, OPS, evaluate, own_implementations, variants
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -93,7 +93,7 @@ def test_ignores_no_grad_and_autocast(covered):
         assert not output.requires_grad
         assert_close(output, expected[0][0], rtol=0, atol=0)
         with torch.inference_mode():
-            assert_close(variant.function(*inputs.arguments), output, rtol=0, atol=0)
+            assert_close(variant.function(*inputs.leaves), output, rtol=0, atol=0)
         casting = torch.autocast("cpu", torch.bfloat16)(variant.function)
         assert_close(evaluate(casting, inputs), expected, rtol=0, atol=0)
 
@@ -102,17 +102,17 @@ def test_vmap_and_func_grad_match_a_loop(covered):
     for variant in covered:
         problems = [variant.inputs(seed=seed) for seed in range(3)]
         function, first = variant.function, problems[0]
-        (cotangent,) = make_cotangents([function(*first.arguments)], torch.float64, 0)
+        (cotangent,) = make_cotangents([function(*first.leaves)], torch.float64, 0)
 
         def loss(*arguments, function=function, cotangent=cotangent):
             output = function(*arguments)
             return (output * cotangent).sum(), output
 
         both = torch.func.grad(loss, first.differentiated, has_aux=True)
-        count = len(first.arguments)
+        count = len(first.leaves)
         for batched in {tuple(range(count)), (0,), (count - 1,)}:
             rows = [
-                [(each if i in batched else first).arguments[i] for i in range(count)]
+                [(each if i in batched else first).leaves[i] for i in range(count)]
                 for each in problems
             ]
             stacked = [
@@ -187,7 +187,7 @@ def test_native_kernels_run_and_pass_opcheck(covered):
 @pytest.mark.parametrize("name", OPS)
 def test_bad_arguments_raise_before_any_kernel(name):
     variant = variants(OPS[name])[0]
-    arguments = variant.inputs().arguments
+    arguments = variant.inputs().leaves
     with KernelCalls() as mode:
         with pytest.raises(ValueError, match="implementation must be one of"):
             variant.function(*arguments, implementation="fastest")

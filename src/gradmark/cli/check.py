@@ -9,7 +9,9 @@ from gradmark.cli import filters, options
 from gradmark.cli.context import open_project
 from gradmark.cli.exit_codes import exit_code
 from gradmark.cli.output import print_json
+from gradmark.model.axes import parse_mode
 from gradmark.model.errors import GradmarkError, unknown
+from gradmark.model.probes import DEFAULT, PROBE_LOCATIONS
 
 
 def check(
@@ -24,6 +26,12 @@ def check(
         list[str] | None, Option(metavar="NAME=VALUE", help="In place of the op's example params.")
     ] = None,
     device: Annotated[str, Option(metavar="NAME", help="Where to run.")] = "cpu",
+    mode: Annotated[
+        str | None,
+        Option(
+            metavar="train|inference", help="Default: train, unless your suites never train it."
+        ),
+    ] = None,
     with_compile: Annotated[bool, Option("--compile", help="Add the slow compile probe.")] = False,
     strict: Annotated[bool, Option("--strict", help="Fail on warnings too.")] = False,
     notes: Annotated[bool, Option("--notes", help="Show notes, such as clean refusals.")] = False,
@@ -43,25 +51,26 @@ def check(
     from gradmark.runner.plan import prepare
     from gradmark.system.hardware import usable_cpus
     from gradmark.workers.parent.fork_server_pool import ForkServerPool
-    from gradmark.workers.parent.probing import probe_names
 
     project, settings = open_project(timeout=timeout, seed=seed)
     try:
         device = parse_device(device)
+        mode = None if mode is None else parse_mode(mode)
     except ValueError as error:
         raise GradmarkError(str(error)) from None
     names, files = chooser.split_words(project, targets or [])
     params = chooser.parse_params(param) if param else None
-    request = chooser.CheckOptions(names, files, op or [], implementation or [], params, device)
+    request = chooser.CheckOptions(
+        names, files, op or [], implementation or [], params, device, mode
+    )
     with ForkServerPool(min(len(usable_cpus()), 4)) as fork_servers:
-        known = probe_names(fork_servers)
         for name in probe or []:
-            if name not in known.every:
-                raise GradmarkError(unknown("probe", name, known.every))
-        wanted = {*(probe or known.default), *(["compile"] if with_compile else [])}
+            if name not in PROBE_LOCATIONS:
+                raise GradmarkError(unknown("probe", name, PROBE_LOCATIONS))
+        wanted = {*(probe or DEFAULT), *(["compile"] if with_compile else [])}
         plan = prepare(project, settings, fork_servers, files).with_devices([device])
         chosen, done = chooser.choose(project, plan.catalogue, request)
-        probes = [name for name in known.every if name in wanted]
+        probes = [name for name in PROBE_LOCATIONS if name in wanted]
         pending = Checker(plan, probes).review_all(chosen)
         results = []
         for review in itertools.chain(done, pending):
@@ -73,6 +82,7 @@ def check(
             {
                 "op": review.op,
                 "implementation": review.implementation,
+                "mode": review.mode,
                 "status": review.status,
                 "findings": [
                     {"probe": each.probe, "severity": each.severity, "message": each.message}

@@ -85,7 +85,7 @@ def _show(night: "Night", reports: list[str]) -> None:
 
     run_table.show_measurements(night.run.measurements)
     for review in night.notes.reviews:
-        if review.status not in (Status.OK, Status.SKIPPED):
+        if any(finding.is_shown for finding in review.findings):
             reviews.show_review(review, with_notes=False)
     alerts.show_alerts(night.notes.alerts)
     for alert in night.closed:

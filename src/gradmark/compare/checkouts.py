@@ -62,6 +62,8 @@ def cases_on_either(plans: Sequence[Plan], suites: list[Suite], selection: Selec
             if op.known_params is not None and other.known_params is not None:
                 known = op.known_params | other.known_params
             both = {**other.implementations, **op.implementations}
-            joined = replace(op, implementations=both, known_params=known)
+            joined = replace(
+                op, implementations=both, known_params=known, dims=op.dims or other.dims
+            )
             merged = replace(merged, ops={**merged.ops, name: joined})
     return selection.apply(expand(suites, merged))

@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, ByteSize, Field, TypeAdapter
 from gradmark.config.thresholds import parse_overrides, parse_share, threshold_for
 from gradmark.config.toml_files import Table, read_toml, validate
 from gradmark.model.case import Case
+from gradmark.model.metrics import ERRORS
 from gradmark.project.layout import Project
 
 Share = Annotated[float, BeforeValidator(parse_share)]
@@ -46,6 +47,8 @@ class Settings(Table):
     drift: Share = 0.1
 
     def threshold_for(self, case: Case, metric: str) -> float:
+        if case.threshold and metric not in ERRORS:
+            return case.threshold
         return threshold_for(case.op, metric, self.thresholds, self.threshold)
 
     @property

@@ -3,19 +3,21 @@
 import itertools
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import BeforeValidator, Field, create_model, model_validator
 
+from gradmark.config.thresholds import parse_share
 from gradmark.config.toml_files import Table, read_toml, validate
 from gradmark.model.axes import AXES, Axis
 from gradmark.model.case import Case, Params
 from gradmark.model.catalogue import Catalogue
 from gradmark.model.errors import GradmarkError, unknown
-from gradmark.model.shapes import Shape, parse_shape
+from gradmark.model.shapes import Shape, parse_shape, shape_text
 from gradmark.project.layout import Project
 
 MAX_CASES = 100_000  # in a sweep, and in all the suites of a command
@@ -23,6 +25,7 @@ MAX_INCLUDE_DEPTH = 16
 MAX_PARAM_NESTING = 8
 # Stands for the implementations of an op whose file does not load.
 UNKNOWN_IMPLEMENTATIONS = "*"
+NamedShape = dict[str, int]
 
 
 def _listed(given: object) -> list[Any]:
@@ -36,8 +39,42 @@ def _each(parse: Callable[[Any], object]) -> BeforeValidator:
     return BeforeValidator(lambda given: [parse(value) for value in _listed(given)])
 
 
-def _shapes(given: object) -> list[Shape]:
+def _named_shapes(table: dict[str, Any]) -> list[NamedShape]:
+    sizes = {name: [_size(name, size) for size in _listed(given)] for name, given in table.items()}
+    _require_few(math.prod(map(len, sizes.values())))
+    return _combinations(sizes)
+
+
+def _size(name: str, given: object) -> int:
+    with suppress(ValueError):
+        (size,) = parse_shape(given)
+        return size
+    raise ValueError(f"{name}: {given!r:.60} is not a size")
+
+
+def _in_order(shape: Shape | NamedShape, op: str, dims: Sequence[str]) -> Shape:
+    if not isinstance(shape, dict):
+        if dims and len(shape) != len(dims):
+            raise ValueError(f"{shape_text(shape)} needs a size for each of {', '.join(dims)}")
+        return shape
+    if not dims:
+        raise ValueError(f"{op!r} has no names for its sizes; give its Op dims={tuple(shape)}")
+    for name in shape:
+        if name not in dims:
+            raise ValueError(unknown("size", name, dims))
+    if missing := [name for name in dims if name not in shape]:
+        raise ValueError(f"{', '.join(missing)} must be given too")
+    return tuple(shape[name] for name in dims)
+
+
+def _shapes(given: object) -> list[Shape | NamedShape]:
     values = _listed(given)
+    if any(isinstance(value, dict) for value in values):
+        return [
+            x
+            for value in values
+            for x in (_named_shapes(value) if isinstance(value, dict) else _shapes([value]))
+        ]
     is_one_shape = all(isinstance(value, int | float) for value in values)
     are_sizes = all(isinstance(x, int | float) or str(x).strip().isdigit() for x in values)
     if are_sizes and not is_one_shape and len(values) > 1:
@@ -63,7 +100,7 @@ def _require_few(cases: int) -> None:
 
 def _axis_field(axis: Axis) -> Any:
     if axis.name == "shape":
-        return Annotated[list[Shape], BeforeValidator(_shapes)], ...
+        return Annotated[list[Any], BeforeValidator(_shapes)], ...
     return Annotated[list[Any], _each(axis.parse)], [axis.default]
 
 
@@ -79,6 +116,7 @@ class Sweep(_Axes):
     op: str
     implementations: Annotated[list[str] | None, BeforeValidator(_listed)] = None
     params: dict[str, Annotated[list[Any], _each(_param)]] = Field(default={})
+    threshold: Annotated[float | None, BeforeValidator(parse_share)] = None
 
     @model_validator(mode="after")
     def _limit_size(self) -> "Sweep":
@@ -93,12 +131,23 @@ class Sweep(_Axes):
     def points(self) -> int:
         return math.prod(map(len, [*self.axes.values(), *self.params.values()]))
 
-    def cases(self, implementations: Iterable[str]) -> Iterator[Case]:
+    @property
+    def names_of_sizes(self) -> tuple[str, ...]:
+        """As written, for where the op has no say."""
+        return next((tuple(each) for each in self.axes["shape"] if isinstance(each, dict)), ())
+
+    def cases(self, implementations: Iterable[str], dims: tuple[str, ...]) -> list[Case]:
+        """Raises `ValueError` if a shape does not fit the op's `dims`."""
+        axes = self.axes | {
+            "shape": [_in_order(each, self.op, dims) for each in self.axes["shape"]]
+        }
         params = list(map(Params, _combinations(self.params)))
-        for axes, each, name in itertools.product(
-            _combinations(self.axes), params, implementations
-        ):
-            yield Case(self.op, name, params=each, **axes)
+        return [
+            Case(self.op, name, params=each, dims=dims, threshold=self.threshold, **values)
+            for values, each, name in itertools.product(
+                _combinations(axes), params, implementations
+            )
+        ]
 
 
 def _combinations(values: Mapping[str, list[Any]]) -> list[dict[str, Any]]:
@@ -138,8 +187,18 @@ def expand(suites: Iterable[Suite], catalogue: Catalogue) -> list[Case]:
             _require_few(total := total + sweep.points * len(names[place]))
         except ValueError as error:
             raise GradmarkError(f"{place}: with this sweep, {error}") from None
-    cases = (sweep.cases(names[place]) for place, sweep in sweeps.items())
-    return list(dict.fromkeys(itertools.chain.from_iterable(cases)))
+    cases: dict[Case, Case] = {}
+    for place, sweep in sweeps.items():
+        op = None if catalogue.broken_definition(sweep.op) else catalogue.ops[sweep.op]
+        try:
+            swept = sweep.cases(names[place], op.dims if op else sweep.names_of_sizes)
+        except ValueError as error:
+            raise GradmarkError(f"{place}: shape: {error}") from None
+        for case in swept:
+            # Of two sweeps that hold a case, the first to give a threshold counts.
+            if not cases.setdefault(case, case).threshold and case.threshold:
+                cases[case] = replace(cases[case], threshold=case.threshold)
+    return list(cases.values())
 
 
 def _locate(project: Project, name: str, folder: Path) -> Path:

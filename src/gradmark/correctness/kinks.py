@@ -5,7 +5,7 @@ A tie of many elements has too many choices to sample, so it is judged by an inv
 moving all equal values together keeps the tie, so the sum of their gradients is fixed.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 
@@ -34,14 +34,29 @@ class _Span:
 class Kinks:
     """Works on whole answers as single vectors: the outputs, then the gradients."""
 
-    def __init__(self, reference: Reference, actual: Answer, tolerance: Answer) -> None:
+    def __init__(
+        self,
+        reference: Reference,
+        actual: Answer,
+        tolerance: Answer,
+        precision: torch.dtype,
+        are_wider: Sequence[bool],
+    ) -> None:
+        """`are_wider` marks the tensors that are more precise than `precision`.
+
+        A nudge of a few roundings moves those by more than their tolerance even where the op is
+        smooth, so only a bend counts for them: what the nudges up and down do not cancel.
+        """
         self._reference = reference
         self._expected = torch.cat(reference.answer)
         self._actual = torch.cat(actual)
         self._error = self._actual - self._expected
         self._tolerance = torch.cat(tolerance)
-        self._format = torch.finfo(reference.inputs.dtype)
-        self._radius = self._format.eps * (4 if self._format.bits == 16 else 16)
+        self._format = torch.finfo(precision)
+        self._is_wider = torch.cat(
+            [torch.full((len(x),), wider) for x, wider in zip(actual, are_wider, strict=True)]
+        )
+        self._radius = self._format.eps * (4 if self._format.bits <= 16 else 16)
         outputs = reference.evaluation.outputs
         self._gradients = slice(sum(map(Tensor.numel, outputs)), None)
         self._is_index = torch.cat(
@@ -53,7 +68,8 @@ class Kinks:
     def unexplained(self, off: list[Tensor], any_subgradient: bool) -> list[Tensor]:
         """Those of the `off` elements that no valid choice accounts for."""
         remaining = suspects = torch.cat(off)
-        attempts = self._with_ties_broken if any_subgradient else self._with_ties_kept
+        may_break_ties = any_subgradient and self._reference.wide.variables
+        attempts = self._with_ties_broken if may_break_ties else self._with_ties_kept
         for explained in attempts(suspects):
             remaining = suspects & ~(explained & self._actual.isfinite())
             if not remaining.any():
@@ -63,16 +79,22 @@ class Kinks:
     def _with_ties_kept(self, suspects: Tensor) -> Iterator[Tensor]:
         """Only kinks that rounding may have crossed: the choice at exact ones is pinned."""
         for seed in range(self._reference.seed, self._reference.seed + _ROUNDS):
-            for size in (self._radius, -self._radius):
-                nudge = partial(nudge_keeping_ties, size=size, seed=seed)
-                answer = self._reference.at(self._reference.wide.map_floating(nudge))
-                self._nearby.include(self._change(answer))
+            nudges = (
+                partial(nudge_keeping_ties, size=x, seed=seed)
+                for x in (self._radius, -self._radius)
+            )
+            up, down = (
+                self._change(self._reference.at(self._reference.wide.map_floating(x)))
+                for x in nudges
+            )
+            for change in self._counted(up, down):
+                self._nearby.include(change)
             yield self._is_nearby()
 
     def _with_ties_broken(self, suspects: Tensor) -> Iterator[Tensor]:
         gradients, groups = self._gradients, self._groups
         shifted, sampled = self._empty_span(), self._empty_span()
-        for change in self._either_way(torch.ones_like(self._values)):
+        for change in self._counted(*self._either_way(torch.ones_like(self._values))):
             for span in (shifted, sampled, self._nearby):
                 span.include(change)
         mass_error = self._sums(self._error)
@@ -83,7 +105,7 @@ class Kinks:
         is_tied = torch.bincount(groups)[groups] > 1
         for direction in self._directions(suspects):
             up, down = self._either_way(direction)
-            for change in (up, down):
+            for change in self._counted(up, down):
                 sampled.include(change)
                 self._nearby.include(change)
                 mass_drift = torch.maximum(mass_drift, self._sums(change).abs())
@@ -96,6 +118,9 @@ class Kinks:
             explained[gradients] |= is_tied & order_matters[groups]
             explained[gradients] &= ~is_tied | keeps_mass[groups]
             yield explained
+
+    def _counted(self, up: Tensor, down: Tensor) -> list[Tensor]:
+        return [torch.where(self._is_wider, up + down, change) for change in (up, down)]
 
     def _directions(self, suspects: Tensor) -> Iterator[Tensor]:
         generator = torch.Generator().manual_seed(self._reference.seed)
@@ -127,7 +152,7 @@ class Kinks:
     def _is_nearby(self) -> Tensor:
         width = self._nearby.high - self._nearby.low
         # In half precision, one element can sit behind more crossed kinks than the samples show.
-        margin = self._tolerance + (width if self._format.bits == 16 else 0)
+        margin = self._tolerance + (width if self._format.bits <= 16 else 0)
         return self._nearby.holds(self._error, margin) | (self._is_index & (width > 0))
 
     def _empty_span(self) -> _Span:

@@ -1,7 +1,7 @@
 """Compares an implementation's values and gradients with the float64 reference."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -10,9 +10,11 @@ from torch import Tensor
 from gradmark.correctness.kinks import Kinks
 from gradmark.correctness.reference import Reference, flatten, largest
 from gradmark.correctness.tolerance import Tolerance
-from gradmark.model.dtypes import dtype_name
-from gradmark.model.op import Contract, Function
-from gradmark.tensors.inputs import Call, Evaluation, call_forward
+from gradmark.model.op import Contract
+from gradmark.tensors.calls import Call, Evaluation, call_forward
+from gradmark.tensors.inputs import Callee
+from gradmark.tensors.leaves import coarsest
+from gradmark.tensors.results import Results
 
 _CUT_OFF = 5e-9  # torch's softplus turns linear at 20, which is off by 2e-9 even in float64
 
@@ -22,19 +24,16 @@ class Mismatch:
     """One output or gradient that is wrong."""
 
     is_gradient: bool
-    position: int  # among the outputs, or among the arguments
+    position: int  # among the outputs, or among the inputs' leaves
+    name: str  # of the output or the leaf
     description: str  # completes a sentence about the tensor
     actual: Tensor | None = None
     expected: Tensor | None = None
     off: Tensor | None = None
-
-    def describe(self, name_of: Callable[[int], str] = "input {}".format) -> str:
-        if self.is_gradient:
-            return f"the gradient of {name_of(self.position)} {self.description}"
-        return f"output {self.position} {self.description}"
+    dtype: torch.dtype = torch.float64  # its own
 
     def __str__(self) -> str:
-        return self.describe()
+        return f"{'the gradient of ' if self.is_gradient else ''}{self.name} {self.description}"
 
 
 @dataclass(frozen=True)
@@ -46,81 +45,105 @@ class Agreement:
     grad_error: float | None = None
 
 
+@dataclass(frozen=True)
 class Oracle:
-    def __init__(
-        self, reference: Reference, contract: Contract, allowances: Sequence[float] = ()
-    ) -> None:
-        """`allowances` are further absolute tolerances, for each output and then each gradient."""
-        self.reference = reference
-        self._allowances = allowances or [0.0] * len(reference.answer)
-        self._any_subgradient = contract == "exact"
-        self._tolerance = Tolerance(reference)
-        self._output_count = len(reference.evaluation.outputs)
+    reference: Reference
+    contract: Contract
+    allowances: Sequence[float] = ()  # further absolute tolerances, for each tensor of the answer
+    compares_values: bool = True
+    compares_dtypes: bool = True
 
-    def judge(self, function: Function) -> Agreement:
+    @property
+    def _output_count(self) -> int:
+        return len(self.reference.evaluation.outputs)
+
+    def judge(self, function: Callee) -> Agreement:
         return self.judge_call(call_forward(function, self.reference.inputs))
 
     def judge_call(self, call: Call) -> Agreement:
-        if mismatches := self.malformed(call.outputs):
+        if mismatches := self.malformed(call.results):
             return Agreement(mismatches)
         return self.compare(call.finish(self.reference.cotangents))
 
     def compare(self, evaluation: Evaluation) -> Agreement:
-        actual = flatten(evaluation, self.reference.inputs)
-        errors = [self._errors(index, tensor) for index, tensor in enumerate(actual)]
-        sizes = [largest(tensor) for tensor in self.reference.answer]
+        reference, count = self.reference, self._output_count
+        actual = flatten(evaluation, reference.inputs)
+        if not self.compares_values:
+            actual[:count] = reference.answer[:count]
+        limits = Tolerance(reference, evaluation.outputs)
+        errors = [self._errors(i, tensor, limits.dtypes[i]) for i, tensor in enumerate(actual)]
+        sizes = [largest(tensor) for tensor in reference.answer]
         tolerances = []
         for index, error in enumerate(errors):
-            floor = max(self._tolerance.floor(index), self._allowances[index])
+            floor = max(limits.floor(index), self.allowances[index] if self.allowances else 0)
             if _is_cut_off(error, floor, sizes[index]):
                 floor = _CUT_OFF * sizes[index]
             tolerance = torch.tensor(floor, dtype=torch.float64)
             if not self._is_floating(index):
                 tolerance = torch.zeros(())
             elif (error > tolerance).any():
-                tolerance = self._tolerance.full(index).clamp(min=floor)
-                sizes[index] = self._tolerance.size(index)
+                tolerance = limits.full(index).clamp(min=floor)
+                sizes[index] = limits.size(index)
             tolerances.append(tolerance.expand_as(error))
         suspects = off = list(map(torch.gt, errors, tolerances))
-        if any(map(Tensor.any, suspects)):
-            kinks = Kinks(self.reference, actual, tolerances)
-            off = kinks.unexplained(suspects, self._any_subgradient)
+        if suspected := [index for index, mask in enumerate(suspects) if mask.any()]:
+            precision = coarsest(
+                limits.precision(i) if self._is_floating(i) else reference.inputs.coarsest_dtype
+                for i in suspected
+            )
+            are_wider = [
+                self._is_floating(i) and precision.itemsize <= 2 < x.itemsize
+                for i, x in enumerate(limits.dtypes)
+            ]
+            kinks = Kinks(reference, actual, tolerances, precision, are_wider)
+            off = kinks.unexplained(suspects, self.contract == "exact")
         relative = [
             _relative(error.masked_fill(suspect & ~wrong, 0), size)
             for error, suspect, wrong, size in zip(errors, suspects, off, sizes, strict=True)
         ]
         return Agreement(
             tuple(
-                self._mismatch(index, evaluation, actual[index], wrong, relative[index])
+                self._mismatch(
+                    index,
+                    evaluation,
+                    actual[index],
+                    errors[index].masked_fill(~wrong, -1),
+                    relative[index],
+                )
                 for index, wrong in enumerate(off)
                 if wrong.any()
             ),
-            value_error=max(relative[: self._output_count]),
-            grad_error=max(relative[self._output_count :]),
+            value_error=max(relative[:count]) if self.compares_values else None,
+            grad_error=None
+            if reference.inputs.is_inference
+            else max(relative[count:], default=None),
         )
 
     def _is_floating(self, index: int) -> bool:
         outputs = self.reference.evaluation.outputs
         return index >= len(outputs) or outputs[index].is_floating_point()
 
-    def _errors(self, index: int, actual: Tensor) -> Tensor:
+    def _errors(self, index: int, actual: Tensor, dtype: torch.dtype) -> Tensor:
         """Absolute errors: infinite for a NaN, and 0 where the reference is out of range."""
         expected = self.reference.answer[index]
         errors = (actual - expected).abs_().nan_to_num_(math.inf, math.inf)
         if not self._is_floating(index):
             return errors
-        is_evidence = expected.abs() <= torch.finfo(self.reference.inputs.dtype).max
+        ranges = (torch.finfo(x).max for x in (dtype, self.reference.inputs.autocast) if x)
+        is_evidence = expected.abs() <= min(ranges)
         if index < self._output_count:
             is_evidence |= expected.isinf() & (actual != expected)
         return errors.masked_fill_(~is_evidence, 0)
 
-    def malformed(self, outputs: tuple[Tensor, ...]) -> tuple[Mismatch, ...]:
-        expected = self.reference.evaluation.outputs
-        if len(outputs) != len(expected):
-            text = f"is amiss: there are {len(outputs)} outputs, and {len(expected)} expected"
-            return (Mismatch(False, min(len(outputs), len(expected)), text),)
-        texts = (self._malformation(index, output) for index, output in enumerate(outputs))
-        return tuple(Mismatch(False, index, text) for index, text in enumerate(texts) if text)
+    def malformed(self, results: Results) -> tuple[Mismatch, ...]:
+        expected = self.reference.results.names
+        if missing := [name for name in expected if name not in results.names]:
+            text = f"is missing: the results are {', '.join(results.names[:8])}"
+            return (Mismatch(False, 0, missing[0], text),)
+        if extra := [name for name in results.names if name not in expected]:
+            return (Mismatch(False, 0, extra[0], "is not among the reference's results"),)
+        texts = (self._malformation(*each) for each in enumerate(results.tensors))
+        return tuple(Mismatch(False, i, expected[i], text) for i, text in enumerate(texts) if text)
 
     def _malformation(self, index: int, output: Tensor) -> str | None:
         inputs, expected = self.reference.inputs, self.reference.evaluation.outputs[index]
@@ -132,19 +155,27 @@ class Oracle:
             return f"is floating, expected {expected.dtype}" if output.is_floating_point() else None
         if output.dtype == inputs.dtype:
             return None
-        # A reference may return float32 for half inputs on purpose, but float64 only as an oracle.
         narrow = self.reference.narrow
-        if narrow and narrow.outputs[index].dtype == output.dtype == torch.float32:
+        if narrow and self.compares_dtypes:
+            accepted = [narrow.outputs[index].dtype]
+        else:  # nothing shows which dtype it should have
+            accepted = [inputs.dtype, torch.float32, *(x.dtype for x in inputs.variables)]
+            accepted += [expected.dtype] if expected.dtype != torch.float64 else []
+        if inputs.autocast:  # each device has its own list of the ops that it casts
+            accepted += [inputs.autocast, torch.float32]
+        if output.dtype in accepted:
             return None
-        return f"is {str(output.dtype).removeprefix('torch.')}, expected {dtype_name(inputs.dtype)}"
+        found, wanted = (str(x).removeprefix("torch.") for x in (output.dtype, accepted[0]))
+        return f"is {found}, expected {wanted}"
 
     def _mismatch(
-        self, index: int, evaluation: Evaluation, actual: Tensor, off: Tensor, error: float
+        self, index: int, evaluation: Evaluation, actual: Tensor, errors: Tensor, error: float
     ) -> Mismatch:
+        """`errors` is negative wherever it is right."""
         inputs, expected = self.reference.inputs, self.reference.answer[index]
         gradient = index - self._output_count
-        shape = (evaluation.outputs[index] if gradient < 0 else inputs.variables[gradient]).shape
-        worst = int(torch.where(off, self._errors(index, actual), -1).argmax())
+        own = evaluation.outputs[index] if gradient < 0 else inputs.variables[gradient]
+        shape, off, worst = own.shape, errors >= 0, int(errors.argmax())
         place = [int(each) for each in torch.unravel_index(torch.tensor(worst), shape or (1,))]
         if gradient >= 0 and evaluation.gradients[gradient] is None:
             summary = "is missing (None)"
@@ -153,14 +184,17 @@ class Oracle:
         else:
             size = f"off by {error:.2g} of its size" if math.isfinite(error) else "not finite"
             summary = f"is {size}{_share(off)}"
+        position = index if gradient < 0 else inputs.differentiated[gradient]
         got, wanted = distinct(float(actual[worst]), float(expected[worst]))
         return Mismatch(
             gradient >= 0,
-            index if gradient < 0 else inputs.differentiated[gradient],
+            position,
+            self.reference.results.names[index] if gradient < 0 else inputs.name_of(position),
             f"{summary}: {f'at {place} ' if shape else ''}expected {wanted}, got {got}",
             actual.view(shape),
             expected.view(shape),
             off.view(shape),
+            own.dtype,
         )
 
 

@@ -1,21 +1,31 @@
 """The reference's results on some inputs, and on inputs very near them."""
 
+import re
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradmark.model.op import Function
-from gradmark.tensors.inputs import (
+from gradmark.correctness.rounding import rounding_of
+from gradmark.tensors.calls import (
+    Call,
     Cotangents,
     Evaluation,
-    Inputs,
     call_forward,
     make_cotangents,
+    seed_forward,
 )
+from gradmark.tensors.inputs import Callee, Inputs, OnLeaves
+from gradmark.tensors.leaves import coarsest
+from gradmark.tensors.results import Results
+from gradmark.tensors.seeding import random_state
 
 # The outputs and then the gradients, each flat and in float64, with zeros for a missing gradient.
 Answer = list[Tensor]
+_ABOUT_DTYPES = re.compile("type|double|float|half", re.IGNORECASE)
 
 
 def flatten(evaluation: Evaluation, inputs: Inputs) -> Answer:
@@ -24,7 +34,13 @@ def flatten(evaluation: Evaluation, inputs: Inputs) -> Answer:
         for gradient, variable in zip(evaluation.gradients, inputs.variables, strict=True)
     )
     tensors = (*evaluation.outputs, *gradients)
-    return [tensor.detach().to_dense().cpu().double().reshape(-1) for tensor in tensors]
+    return [_materialised(tensor).cpu().double().reshape(-1) for tensor in tensors]
+
+
+def _materialised(tensor: Tensor) -> Tensor:
+    """Autograd may give a sparse gradient, or zeros that have no memory and cannot be changed."""
+    dense = tensor.detach().to_dense()
+    return torch.zeros(dense.shape) if dense._is_zerotensor() else dense
 
 
 def finite_or_zero(tensor: Tensor) -> Tensor:
@@ -37,40 +53,131 @@ def largest(tensor: Tensor) -> float:
 
 
 class Reference:
+    """Runs in float64. With `widens=False`, or if it refuses float64, in narrower dtypes."""
+
     def __init__(
-        self, function: Function, inputs: Inputs, seed: int, cotangents: Cotangents | None = None
+        self,
+        function: Callee,
+        inputs: Inputs,
+        seed: int,
+        cotangents: Cotangents | None = None,
+        widens: bool = True,
     ) -> None:
-        self.function = function
-        self.inputs = inputs
-        self.seed = seed
-        self.wide = inputs.for_reference()
-        call = call_forward(function, self.wide)
-        self.cotangents = cotangents or make_cotangents(call.outputs, inputs.dtype, seed)
+        self.function, self.inputs, self.seed = function, inputs, seed
+        self.wide, call = _first_call(function, inputs, widens)
+        self.results = replace(call.results, tensors=tuple(x.detach() for x in call.outputs))
+        self.is_attached = [output.requires_grad for output in call.outputs]
+        self.cotangents = cotangents or make_cotangents(call.outputs, _exact_in(inputs), seed)
         self.evaluation = call.finish(self.cotangents)
+        self.overwritten = call.overwritten()
+        self.final_leaves = {position: call.leaves[position] for position in self.overwritten}
+        self.wide = self.wide.with_writable(call.written)
         self.answer = flatten(self.evaluation, inputs)
 
     @property
     def is_uninformative(self) -> bool:
         """Whether no gradient could be told from any other, because the true one is not finite."""
         gradients = self.answer[len(self.evaluation.outputs) :]
-        limit = torch.finfo(self.inputs.dtype).max
-        return any(len(each) and not (each.abs() <= limit).any() for each in gradients)
+        return any(
+            len(gradient) and not (gradient.abs() <= torch.finfo(variable.dtype).max).any()
+            for gradient, variable in zip(gradients, self.inputs.variables, strict=True)
+        )
 
     @cached_property
     def narrow(self) -> Evaluation | None:
-        """The reference run in the case's own dtype, if it can be."""
-        return self._evaluate(self.inputs.for_reference(self.inputs.dtype), self.cotangents)
+        """The reference run in the case's own dtypes, if it can be."""
+        return self._evaluate(self._narrow_inputs, self.cotangents)
+
+    @cached_property
+    def rounding(self) -> list[torch.dtype]:
+        """For each output, how precise the answer truly is, as a reference may cast inside."""
+        outputs = self.evaluation.outputs
+        seen = rounding_of(self.function, self.wide) or [torch.float64] * len(outputs)
+        # Inputs that had to be narrowed for it have been rounded too.
+        given = self.wide.dtype if self.inputs.dtype == torch.float64 else None
+        return [coarsest([x, output.dtype, given]) for x, output in zip(seen, outputs, strict=True)]
+
+    @cached_property
+    def narrow_rounding(self) -> list[torch.dtype]:
+        """For each output, what the reference rounds it to on the way in the case's own dtypes."""
+        return rounding_of(self.function, self._narrow_inputs) or self.rounding
+
+    @property
+    def precision(self) -> torch.dtype:
+        return coarsest(self.rounding)
+
+    @cached_property
+    def is_random(self) -> bool:
+        seed_forward(self.wide)
+        untouched = random_state()
+        call_forward(self.function, self.wide)
+        return random_state() != untouched or self._draws_on_a_card()
 
     def at(self, inputs: Inputs, cotangents: Cotangents | None = None) -> Answer | None:
         """The answer on nearby inputs; None if they are outside the reference's domain."""
         evaluation = self._evaluate(inputs, cotangents or self.cotangents)
-        return flatten(evaluation, inputs) if evaluation else None
+        answer = flatten(evaluation, inputs) if evaluation else None
+        return answer if answer and [*map(len, answer)] == [*map(len, self.answer)] else None
+
+    @property
+    def _narrow_inputs(self) -> Inputs:
+        narrow = self.inputs.for_reference(None).with_writable(self.wide.writable)
+        return replace(narrow, shared=self.wide.shared)
+
+    def _draws_on_a_card(self) -> bool:
+        """An implementation that is its own reference runs on its own device."""
+        if self.inputs.device.type == "cpu":
+            return False
+        other = self.at(replace(self.wide, seed=self.wide.seed + 1)) or self.answer
+        return largest(other[0] - self.answer[0]) > 0.01 * largest(self.answer[0])
 
     def _evaluate(self, inputs: Inputs, cotangents: Cotangents) -> Evaluation | None:
         try:
             return call_forward(self.function, inputs).finish(cotangents)
         except Exception:
             return None
+
+
+def own_reference(function: Callee, widens: bool) -> OnLeaves:
+    """The function as a reference: on its own device, in float64 or else in its own dtypes."""
+
+    def call(inputs: Inputs, leaves: Sequence[Any]) -> Results:
+        origin = inputs.origin or inputs
+        target = replace(origin, writable=inputs.writable, seed=inputs.seed)
+        if widens:
+            target = replace(target, dtype=torch.float64, cast_to=torch.float64)
+
+        def moved(position: int, leaf: Any) -> Any:
+            if not isinstance(leaf, Tensor):
+                return leaf
+            is_widened = widens and leaf.is_floating_point()
+            dtype = torch.float64 if is_widened else origin.leaves[position].dtype
+            return leaf.to(origin.device_of(position), dtype)
+
+        results = target.apply(function, [moved(*each) for each in enumerate(leaves)])
+        return replace(results, tensors=tuple(output.cpu() for output in results.tensors))
+
+    return OnLeaves(call)
+
+
+def _exact_in(inputs: Inputs) -> torch.dtype:
+    return coarsest([inputs.dtype, inputs.coarsest_dtype])
+
+
+def _first_call(function: Callee, inputs: Inputs, widens: bool) -> tuple[Inputs, Call]:
+    """`F.linear(x.float(), weight)` is a fair reference, and takes no float64 weight."""
+    errors = []
+    for dtype in (torch.float64, torch.float32, None) if widens else (None,):
+        wide = inputs.for_reference(dtype)
+        # Views of one buffer are not contiguous, which a reference may count on.
+        for attempt in (wide, replace(wide, shared=())) if wide.shared else (wide,):
+            try:
+                return attempt, call_forward(function, attempt)
+            except Exception as error:
+                errors.append(error)
+        if not _ABOUT_DTYPES.search(str(errors[-1])):
+            break
+    raise errors[0]
 
 
 def nudge_keeping_ties(values: Tensor, size: float, seed: int) -> Tensor:

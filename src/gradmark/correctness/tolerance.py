@@ -1,6 +1,7 @@
 """How far rounding alone can take a correct implementation from the reference."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -15,32 +16,63 @@ from gradmark.correctness.reference import (
     largest,
     nudge_keeping_ties,
 )
+from gradmark.tensors.leaves import coarsest
 
 # Always allowed, in units of the dtype's epsilon: 0.4%, 3%, 3e-5 and 9e-13 of the true size.
 _FLOOR = {torch.float16: 4, torch.bfloat16: 4, torch.float32: 256, torch.float64: 4096}
-_NUDGE = 2.0**-40  # far above float64's rounding, and far too small to cross a kink by chance
-_JUMP = 1e-6  # a nudge that moves a result by this share of its size has crossed a kink
+# By the reference's precision: a nudge far above its rounding and too small to cross a kink by
+# chance, and the share of its size that a result must move by to have crossed one.
+_NUDGE_AND_JUMP = {torch.float64: (2.0**-40, 1e-6), torch.float32: (2.0**-16, 1e-3)}
 _CEILING = 0.25  # however badly conditioned, a result must bear some likeness to the true one
-_EPSILON_64 = torch.finfo(torch.float64).eps
 
 
 @dataclass(frozen=True)
 class _Noise:
     conditioning: float = 0.0  # change in the result per relative change in the inputs
-    rounding: float = 0.0  # the reference's own error in float64
+    rounding: float = 0.0  # the reference's own error, at its own precision
 
 
 class Tolerance:
     """Absolute tolerances for each tensor of an answer. The costly parts run only when asked."""
 
-    def __init__(self, reference: Reference) -> None:
+    def __init__(self, reference: Reference, outputs: Sequence[Tensor] | None = None) -> None:
+        """`outputs` are the implementation's. Each tensor is judged by its own dtype."""
         self._reference = reference
-        self._format = torch.finfo(reference.inputs.dtype)
-        self._floor = _FLOOR[reference.inputs.dtype] * self._format.eps
+        tensors = [*(outputs or reference.evaluation.outputs), *reference.inputs.variables]
+        self.dtypes = [x.dtype if x.is_floating_point() else torch.float64 for x in tensors]
 
     def floor(self, index: int) -> float:
-        size = largest(self._reference.answer[index])
-        return self._floor * (size + self._format.smallest_normal)
+        dtype, size = self.dtypes[index], largest(self._reference.answer[index])
+        return _floor(dtype) * (size + torch.finfo(dtype).smallest_normal)
+
+    def precision(self, index: int) -> torch.dtype:
+        """Its own dtype, or a coarser one that it cannot avoid going through."""
+        reference, inputs = self._reference, self._reference.inputs
+        count = len(reference.evaluation.outputs)
+        if index < count:
+            # Half-precision inputs are exact, and a kernel can read them in float32.
+            given = torch.promote_types(inputs.coarsest_dtype, torch.float32)
+            passed = [
+                given,
+                inputs.autocast,
+                reference.rounding[index],
+                reference.narrow_rounding[index],
+            ]
+        else:
+            passed = [
+                inputs.coarsest_dtype,
+                *self.dtypes[:count],
+                *reference.rounding,
+                *reference.narrow_rounding,
+            ]
+        return coarsest([self.dtypes[index], *passed])
+
+    def is_wider_than_its_terms(self, index: int) -> bool:
+        """Such as a float32 weight's gradient, which sums products of bfloat16 activations."""
+        is_oracle_precise = self._reference.precision.itemsize > 2
+        return (
+            is_oracle_precise and self.precision(index).itemsize <= 2 < self.dtypes[index].itemsize
+        )
 
     def size(self, index: int) -> float:
         """What an error is relative to: the true size, or for a true zero the size of its terms."""
@@ -51,17 +83,22 @@ class Tolerance:
     def full(self, index: int) -> Tensor:
         """The floor, widened for conditioning, long sums, and the reference's own rounding."""
         expected = self._reference.answer[index]
-        noise, size, epsilon = self._noise[index], self.size(index), self._format.eps
-        # Half-precision kernels accumulate in float32, so their long sums earn no allowance.
-        slack = 4 if self._format.bits == 16 else 16 + math.sqrt(self._terms(index))
-        allowed = max(
-            slack * epsilon * max(size, noise.conditioning),
-            4 * noise.rounding * epsilon / _EPSILON_64,
-        )
+        noise, size, precision = self._noise[index], self.size(index), self.precision(index)
+        epsilon, floor = torch.finfo(precision).eps, _floor(precision)
         narrow = self._narrow[index] if self._narrow else expected
         own_error = finite_or_zero(narrow - expected).abs()
+        if self.is_wider_than_its_terms(index):
+            allowed = max(epsilon * max(size, noise.conditioning / 2), 3 * largest(own_error))
+            floor = epsilon
+        else:
+            # Half-precision kernels accumulate in float32, so their long sums earn no allowance.
+            slack = 4 if precision.itemsize <= 2 else 16 + math.sqrt(self._terms(index))
+            allowed = max(
+                slack * epsilon * max(size, noise.conditioning),
+                4 * noise.rounding * epsilon / torch.finfo(self._reference.precision).eps,
+            )
         allowed = min(allowed, max(_CEILING * size, 4 * largest(own_error)))
-        return max(allowed, self._floor * size, self.floor(index)) + 2 * own_error
+        return max(allowed, floor * size, self.floor(index)) + 2 * own_error
 
     def _size_of_terms(self, index: int) -> float:
         reference = self._reference
@@ -78,23 +115,27 @@ class Tolerance:
     @cached_property
     def _narrow(self) -> Answer | None:
         evaluation = self._reference.narrow
-        return flatten(evaluation, self._reference.inputs) if evaluation else None
+        narrow = flatten(evaluation, self._reference.inputs) if evaluation else []
+        return narrow if [*map(len, narrow)] == [*map(len, self._reference.answer)] else None
 
     @cached_property
     def _noise(self) -> list[_Noise]:
         reference = self._reference
         noises = [_Noise()] * len(reference.answer)
+        if reference.precision not in _NUDGE_AND_JUMP:
+            return noises
+        nudge, share = _NUDGE_AND_JUMP[reference.precision]
         for seed in range(reference.seed, reference.seed + 3):
-            above, below = self._nudged(_NUDGE, seed), self._nudged(-_NUDGE, seed)
+            above, below = self._nudged(nudge, seed), self._nudged(-nudge, seed)
             if above is None or below is None:
                 continue
             for index, centre in enumerate(reference.answer):
                 up, down = above[index] - centre, below[index] - centre
-                jump = _JUMP * max(largest(centre), self._size_of_terms(index) * _JUMP)
+                jump = share * max(largest(centre), self._size_of_terms(index) * share)
                 smooth = torch.maximum(up.abs(), down.abs()) <= jump
                 # The nudge's effect cancels in up + down, which leaves the rounding.
                 noises[index] = _Noise(
-                    max(noises[index].conditioning, largest((up - down)[smooth]) / _NUDGE),
+                    max(noises[index].conditioning, largest((up - down)[smooth]) / nudge),
                     max(noises[index].rounding, largest((up + down)[smooth])),
                 )
         return noises
@@ -105,3 +146,7 @@ class Tolerance:
 
         cotangents = tuple(None if c is None else nudge(c) for c in self._reference.cotangents)
         return self._reference.at(self._reference.wide.map_floating(nudge), cotangents)
+
+
+def _floor(dtype: torch.dtype) -> float:
+    return _FLOOR.get(dtype, 1) * torch.finfo(dtype).eps

@@ -1,15 +1,15 @@
 """What clocks and memory counters are given, and what a clock returns."""
 
-from typing import NamedTuple, Protocol
-
-from torch import Tensor
-
-Outputs = Tensor | tuple[Tensor, ...]
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
 
 
 class Passes(Protocol):
-    def forward(self) -> Outputs: ...
-    def backward(self, outputs: Outputs) -> object: ...
+    def forward(self) -> Any: ...
+    def backward(self, outputs: Any) -> object: ...
+
+
+Prepare = Callable[[], Passes]  # gives passes that are good for one forward and one backward
 
 
 class Sample(NamedTuple):

@@ -5,14 +5,18 @@ same name on `Case`.
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from gradmark.model.devices import parse_device
 from gradmark.model.dtypes import dtype_name
+from gradmark.model.errors import unknown
 from gradmark.model.shapes import parse_shape, shape_text, whole_number
 
 MAX_THREADS = 2**16
+MODES = ("train", "inference")
+AUTOCASTS = ("off", "bfloat16", "float16")
 
 
 @dataclass(frozen=True)
@@ -43,11 +47,37 @@ def parse_threads(given: object) -> int:
     return count
 
 
+def parse_mode(given: object) -> str:
+    if (mode := str(given).strip().casefold()) not in MODES:
+        raise ValueError(unknown("mode", str(given), MODES, f"choose from {', '.join(MODES)}"))
+    return mode
+
+
+def parse_autocast(given: object) -> str:
+    name = "off" if given is False else str(given).strip().casefold()
+    with suppress(ValueError):
+        name = dtype_name(name)
+    if name not in AUTOCASTS:
+        raise ValueError(f"autocast takes one of {', '.join(AUTOCASTS)}, not {given!r:.60}")
+    return name
+
+
 AXES = (
     Axis("shape", None, parse_shape, "--shape", "shape", "128x1000", text=shape_text),
     Axis("dtype", "float32", dtype_name, "--dtype", "dtype"),
     Axis("device", "cpu", parse_device, "--device", "device"),
     Axis("threads", 1, parse_threads, "--threads", "thread count", "N", word="{}t"),
+    Axis("mode", "train", parse_mode, "--mode", "mode", "train|inference", store_format=2),
+    Axis(
+        "autocast",
+        "off",
+        parse_autocast,
+        "--autocast",
+        "autocast dtype",
+        "off|DTYPE",
+        word="autocast={}",
+        store_format=2,
+    ),
 )
 ADDED_AXES = tuple(axis for axis in AXES if axis.store_format > 1)
-NEWEST_FORMAT = 1  # of a run, and of a line of the alert file
+NEWEST_FORMAT = 2  # of a run, and of a line of the alert file

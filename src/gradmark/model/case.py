@@ -42,6 +42,22 @@ class Case:
     device: str = "cpu"
     threads: int = 1
     params: Params = field(default_factory=Params)
+    mode: str = "train"
+    autocast: str = "off"
+    # These two come with a case from its op and its sweep, and are no part of its identity.
+    dims: tuple[str, ...] = field(default=(), compare=False)
+    threshold: float | None = field(default=None, compare=False)
+
+    @property
+    def is_inference(self) -> bool:
+        return self.mode == "inference"
+
+    @property
+    def sizes(self) -> str:
+        """The shape, with the names of its sizes where they are known."""
+        if not self.dims or len(self.dims) != len(self.shape):
+            return shape_text(self.shape)
+        return " ".join(f"{name}={size}" for name, size in zip(self.dims, self.shape, strict=True))
 
     @property
     def point(self) -> "Case":
@@ -67,7 +83,7 @@ class Case:
         if self.threads:  # an imported case has 0, and may have no shape
             words.append("1 thread" if self.threads == 1 else f"{self.threads} threads")
         words += [x.word_for(self.value(x)) for x in self.axes_in_id if x in ADDED_AXES]
-        shape = [shape_text(self.shape)] if self.shape or self.threads else []
+        shape = [self.sizes] if self.shape or self.threads else []
         return " ".join([*shape, *(x for x in words if x != UNKNOWN), *self.params.words()])
 
     @property

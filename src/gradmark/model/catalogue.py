@@ -55,6 +55,7 @@ class ImplementationEntry:
     dtypes: tuple[str, ...] | None
     missing_packages: tuple[str, ...]
     third_party: bool
+    waive: Mapping[str, str] = field(default_factory=dict)
 
     def skip_reason(self, dtype: str, device: str) -> str | None:
         """Why it cannot run with this dtype and device, if it says so itself."""
@@ -76,6 +77,7 @@ class OpEntry:
     example_params: tuple[Params, ...]
     known_params: frozenset[str] | None  # None where the reference takes any keyword
     implementations: Mapping[str, ImplementationEntry]
+    dims: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

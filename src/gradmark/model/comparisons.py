@@ -1,7 +1,7 @@
 """What comparing two measurements of a case finds out."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Any
 
@@ -43,6 +43,7 @@ class Comparison:
     def to_json(self) -> dict[str, Any]:
         return {
             **self.case.to_json(),
+            **({"dims": self.case.dims} if self.case.dims else {}),
             "metric": self.metric,
             "verdict": self.verdict,
             "old": self.old,
@@ -59,7 +60,7 @@ class Comparison:
     def from_json(cls, fields: Mapping[str, Any]) -> "Comparison":
         bounds = [fields[name] for name in ("ratio", "low", "high")]
         return cls(
-            case=Case.within(fields),
+            case=replace(Case.within(fields), dims=tuple(fields.get("dims", ()))),
             metric=fields["metric"],
             verdict=Verdict(fields["verdict"]),
             interval=None if None in bounds else Interval(*bounds),

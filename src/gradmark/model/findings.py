@@ -1,6 +1,6 @@
 """What the gradient checker reports."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -25,6 +25,7 @@ class Finding:
     probe: str
     status: Status  # the implementation's status if this were the only finding
     message: str
+    is_caveat: bool = False  # a note that limits what `ok` means, and so is always shown
 
     @property
     def severity(self) -> Severity:
@@ -32,17 +33,38 @@ class Finding:
             return "warning"
         return "note" if self.status in (Status.OK, Status.SKIPPED) else "error"
 
-    def to_json(self) -> dict[str, str]:
-        return {"probe": self.probe, "status": self.status, "message": self.message}
+    @property
+    def is_shown(self) -> bool:
+        """Other notes are shown only on request."""
+        return self.severity != "note" or self.is_caveat
+
+    def to_json(self) -> dict[str, Any]:
+        fields = {"probe": self.probe, "status": self.status, "message": self.message}
+        return fields | ({"is_caveat": True} if self.is_caveat else {})
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "Finding":
-        return cls(fields["probe"], Status(fields["status"]), fields["message"])
+        return cls(
+            fields["probe"],
+            Status(fields["status"]),
+            fields["message"],
+            fields.get("is_caveat", False),
+        )
+
+
+@dataclass(frozen=True)
+class CaseCheck:
+    """What one call on a case's own inputs has shown."""
+
+    status: Status
+    reason: str | None = None  # what is wrong, or else what was not checked
+    value_error: float | None = None
+    grad_error: float | None = None
 
 
 @dataclass(frozen=True)
 class Review:
-    """All that was found of one implementation, on one kind of device."""
+    """All that was found of one implementation, on one kind of device and in one mode."""
 
     op: str
     implementation: str
@@ -50,10 +72,11 @@ class Review:
     findings: tuple[Finding, ...]
     third_party: bool = False
     device: str = "cpu"
+    mode: str = "train"
 
     @property
-    def key(self) -> tuple[str, str, str]:
-        return self.op, self.implementation, self.device
+    def key(self) -> tuple[str, str, str, str]:
+        return self.op, self.implementation, self.device, self.mode
 
     @property
     def summary(self) -> str | None:
@@ -69,6 +92,7 @@ class Review:
             "findings": [finding.to_json() for finding in self.findings],
             "third_party": self.third_party,
             "device": self.device,
+            **({} if self.mode == "train" else {"mode": self.mode}),
         }
 
     @classmethod
@@ -80,12 +104,19 @@ class Review:
             findings=tuple(map(Finding.from_json, fields["findings"])),
             third_party=fields["third_party"],
             device=fields.get("device", "cpu"),
+            mode=fields.get("mode", "train"),
         )
 
 
-def review_key(case: Case) -> tuple[str, str, str]:
+def review_key(case: Case) -> tuple[str, str, str, str]:
     """The key of the review that covers this case."""
-    return case.op, case.implementation, device_kind(case.device)
+    return case.op, case.implementation, device_kind(case.device), case.mode
+
+
+def not_checked(leaves: Sequence[str]) -> str | None:
+    if not leaves:
+        return None
+    return f"not checked: {'; '.join(leaves[:8])}" + ("; ..." if leaves[8:] else "")
 
 
 def worst(*statuses: Status) -> Status:

@@ -3,9 +3,17 @@
 import importlib.util
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar, get_args
 
+from gradmark.model.declarations import (
+    Address,
+    parse_addresses,
+    parse_dims,
+    parse_domain,
+    parse_tolerance,
+    parse_waivers,
+)
 from gradmark.model.dtypes import dtype_name
 from gradmark.model.errors import UnavailableError, unknown
 
@@ -28,6 +36,10 @@ class Implementation:
     requires: tuple[str, ...] = ()
     lazy: bool = False
     third_party: bool = False
+    mutates: tuple[Address, ...] = ()
+    # Not compared, so that an implementation can still be hashed.
+    tolerance: Mapping[str, float] = field(default_factory=dict, compare=False)  # by dtype
+    waive: Mapping[str, str] = field(default_factory=dict, compare=False)
 
     def missing_packages(self) -> tuple[str, ...]:
         return tuple(name for name in self.requires if not _is_installed(name))
@@ -52,13 +64,17 @@ class Op:
 
     Args:
         name: What suites and results call it.
-        inputs: Takes a shape, and any params that it names, and returns the positional arguments.
+        inputs: Takes a shape, and any params that it names, and returns the arguments: a tuple,
+            or a dict of keywords. If it requires `dtype`, nothing is cast; if `device`, nothing
+            is moved.
         reference: The oracle. It runs in float64 on the CPU.
         gradient: "exact" accepts any valid subgradient at a kink, "pinned" only the reference's.
             With "surrogate", the reference's backward is the definition.
-        constant: Positions of floating tensors that get no gradient.
+        constant: The arguments that get no gradient, by position or keyword.
         shapes: Example shapes, for an op that is not 2-D.
         params: Example sets of params, one for each variant that should be checked.
+        dims: A name for each size of the shape, for suites and reports.
+        domain: For an argument, by position or keyword, the (low, high) that probes stay inside.
     """
 
     def __init__(
@@ -68,9 +84,11 @@ class Op:
         inputs: Function,
         reference: Function,
         gradient: Contract = "exact",
-        constant: int | Iterable[int] = (),
+        constant: Address | Iterable[Address] = (),
         shapes: Iterable[Sequence[int]] = (),
         params: Mapping[str, Any] | Iterable[Mapping[str, Any]] = (),
+        dims: Iterable[str] = (),
+        domain: Mapping[Any, Iterable[float | None]] | None = None,
     ) -> None:
         _require_name("an op", name)
         if gradient not in get_args(Contract):
@@ -81,13 +99,17 @@ class Op:
         self.inputs = inputs
         self.reference = reference
         self.gradient = gradient
-        self.constant = (constant,) if isinstance(constant, int) else tuple(constant)
-        if not all(isinstance(position, int) and position >= 0 for position in self.constant):
-            raise TypeError(f"op {name!r}: constant takes argument positions, counted from 0")
+        self.constant = parse_addresses("constant", constant)
+        self.dims = parse_dims(dims)
+        self.domain = parse_domain(domain)
         try:
             self.shapes = tuple(tuple(int(size) for size in shape) for shape in shapes)
         except TypeError:
             raise TypeError(f"op {name!r}: shapes takes a list such as [(4, 3, 8)]") from None
+        if self.dims and any(len(shape) != len(self.dims) for shape in self.shapes):
+            raise ValueError(
+                f"op {name!r}: each of its shapes needs a size for each of {self.dims}"
+            )
         self.params = tuple(map(dict, [params] if isinstance(params, Mapping) else params))
         self.implementations: dict[str, Implementation] = {}
         created_ops.append(self)
@@ -101,6 +123,9 @@ class Op:
         requires: str | Iterable[str] = (),
         lazy: bool = False,
         third_party: bool = False,
+        mutates: Address | Iterable[Address] = (),
+        tolerance: float | Mapping[Any, float] | None = None,
+        waive: Mapping[str, str] | None = None,
     ) -> Callable[[AnyFunction], AnyFunction]:
         """Register the decorated function, and return it unchanged.
 
@@ -112,6 +137,11 @@ class Op:
             lazy: The function takes no arguments and returns the implementation. It is called
                 once in each worker, before any timing: the place for builds and imports.
             third_party: It is reported, but never sets the exit code.
+            mutates: The arguments that it overwrites on purpose, by position or keyword, and
+                "grad_output" if backward overwrites that.
+            tolerance: For an approximation: the error that is allowed, as a share of the largest
+                true value. A dict gives one for each dtype that it names.
+            waive: Probes whose findings are known and accepted, each with the reason.
         """
         _require_name("an implementation", name)
 
@@ -126,6 +156,9 @@ class Op:
                 requires=_names(requires),
                 lazy=lazy,
                 third_party=third_party,
+                mutates=parse_addresses("mutates", mutates),
+                tolerance=parse_tolerance(tolerance),
+                waive=parse_waivers(waive),
             )
             return function
 
@@ -146,6 +179,23 @@ def keyword_names(function: Function) -> tuple[frozenset[str], bool]:
         frozenset(parameter.name for parameter in parameters if parameter.kind in named),
         any(parameter.kind is inspect.Parameter.VAR_KEYWORD for parameter in parameters),
     )
+
+
+def required_names(function: Function) -> frozenset[str]:
+    """The arguments after the first that `function` names and has no default for."""
+    return frozenset(each.name for each in _parameters(function)[1:] if each.default is each.empty)
+
+
+def positional_names(function: Function) -> tuple[str, ...]:
+    parameters = _parameters(getattr(function, "forward", function))
+    return tuple(each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD)
+
+
+def _parameters(function: Function) -> list[inspect.Parameter]:
+    try:
+        return list(inspect.signature(function).parameters.values())
+    except (TypeError, ValueError):
+        return []
 
 
 def _require_name(owner: str, name: object) -> None:

@@ -1,7 +1,8 @@
 """What a run finds out. A field that was not measured is None."""
 
 import statistics
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from enum import StrEnum
 from functools import cached_property
@@ -101,6 +102,8 @@ class Measurement:
         return self.case.point
 
     def observations_s(self, phase: Phase) -> list[float]:
+        if phase == "backward" and self.case.is_inference:
+            return []
         if phase == "total" and self.reported_s is not None:
             return [self.reported_s]
         return [process.median_s(phase) for process in self.processes]
@@ -152,6 +155,22 @@ class RunHeader:
     environment: Environment
     source_digest: str | None = None  # a digest of the sources, for a run that can be resumed
     shard: Shard | None = None
+    dims: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # by op
+    thresholds: Mapping[str, float] = field(default_factory=dict)  # the sweeps' own, by case id
+
+    def describing(self, cases: Sequence[Case]) -> "RunHeader":
+        """With what comes with these cases, and is not stored in their rows."""
+        dims = {case.op: case.dims for case in cases if case.dims}
+        thresholds = {case.id: case.threshold for case in cases if case.threshold}
+        return replace(self, dims=dims, thresholds=thresholds)
+
+    def completed(self, case: Case) -> Case:
+        """A stored case, with what came with it."""
+        if not self.dims and not self.thresholds:
+            return case
+        return replace(
+            case, dims=self.dims.get(case.op, ()), threshold=self.thresholds.get(case.id)
+        )
 
     @property
     def machine(self) -> str:

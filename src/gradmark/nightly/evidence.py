@@ -85,7 +85,10 @@ def gather_evidence(
     series = {(each.case, each.machine): each for each in history}
     failed = {each.key: each for each in reviews if each.status.is_failure}
     ran_here = last.correct if last.ran_on_host_of(tonight.header) else set()
-    were_fine = last.correct - last.creeping(thresholds)
+    # Last night's rows do not hold their sweeps' thresholds, and tonight's cases do.
+    cases = {each.case: each.case for each in tonight.measurements}
+    creeping = last.creeping(lambda case, metric: thresholds(cases.get(case, case), metric))
+    were_fine = last.correct - creeping
     nights_unpaired = last.nights_unpaired(pairings)
 
     def about(measurement: Measurement) -> Evidence:

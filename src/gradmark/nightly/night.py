@@ -76,7 +76,7 @@ def nightly(
 
     # Manual runs of a tree with uncommitted changes are left out of the history.
     runs = [each for each in earlier if is_nightly(each.folder) or not each.header.dirty]
-    history = read_series([*runs, StoredRun(writer.folder, header)], warn)
+    history = read_series([*runs, StoredRun(writer.folder, writer.header)], warn)
     evidence = gather_evidence(tonight, history, pairings, reviews, last, settings.threshold_for)
     open_before = list(log.open.values())
     comparator = Comparator(

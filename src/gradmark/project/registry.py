@@ -94,6 +94,7 @@ class Scanner:
                 implementation.dtypes,
                 implementation.missing_packages(),
                 implementation.third_party,
+                dict(implementation.waive),
             )
             for name, implementation in op.implementations.items()
         }
@@ -106,4 +107,5 @@ class Scanner:
             tuple(Params(json.loads(Params(params).text)) for params in op.params),
             None if takes_any else (reference_keywords | keyword_names(op.inputs)[0]) - {"shape"},
             implementations,
+            op.dims,
         )

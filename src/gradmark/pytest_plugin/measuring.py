@@ -1,5 +1,6 @@
 """Checks a case, times it with pytest-benchmark's fixture, and saves the run if asked."""
 
+import warnings
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ import pytest
 from gradmark.config.settings import read_settings
 from gradmark.config.suites import expand, read_suites
 from gradmark.formats.exports import benchmark_params, extra_info
+from gradmark.measure.workload import Workload
 from gradmark.model.case import Case
 from gradmark.model.errors import GradmarkError
 from gradmark.model.op import Op
@@ -21,6 +23,9 @@ from gradmark.store.run_writer import write_run
 from gradmark.workers.in_process import InProcessCaseRunner, numba_threads, process_state_restored
 from gradmark.workers.parent.fork_server_pool import ForkServerPool
 from gradmark.workers.protocol import CaseError
+
+# For an op that works in place: about a second's worth of calls, within these bounds.
+MIN_ROUNDS, MAX_ROUNDS = 5, 1000
 
 
 class ProjectSession:
@@ -56,6 +61,8 @@ class ProjectSession:
         self._measurements[case] = found
         if found.status is Status.SKIPPED:
             pytest.skip(found.reason or "")
+        if found.status.is_correct and found.reason:
+            warnings.warn(f"{case}: {found.reason}", stacklevel=1)
         if not found.status.is_correct:
             message = f"{case} is {found.status}: {found.reason}"
             if found.third_party:
@@ -95,8 +102,22 @@ class ProjectSession:
         benchmark.extra_info.update(extra_info(found))
         try:
             with numba_threads(case.threads):
-                benchmark(runner.state.case.workload.iterate)
+                _time(runner.state.case.workload, benchmark)
         except (Exception, SystemExit) as error:
             failure = CaseError.of(error)
             return self._plan.unmeasured(case, failure.status, failure.reason)
         return replace(found, reported_s=benchmark.stats.stats.median if benchmark.stats else None)
+
+
+def _time(workload: Workload, benchmark: Any) -> None:
+    with workload.grad_mode():
+        if workload.needs_fresh_data:  # only `pedantic` can prepare each call outside the clock
+            rounds = max(MIN_ROUNDS, min(round(1 / workload.first_call_s), MAX_ROUNDS))
+            benchmark.pedantic(
+                workload.iterate,
+                setup=lambda: ((workload.prepare(),), {}),
+                rounds=rounds,
+                warmup_rounds=1,
+            )
+        else:
+            benchmark(workload.iterate, workload.prepare())

@@ -65,7 +65,8 @@ def commands_for(alert: Alert) -> dict[str, str]:
     good, bad = (short_commit(each or "", COMMAND_DIGITS) for each in (alert.good, alert.bad))
     if alert.status is Status.WRONG or is_from_probes:
         device = [] if case.device == "cpu" else ["--device", case.device]
-        commands = {"reproduce": ["check", case.op, "-i", case.implementation, *device]}
+        mode = ["--mode", case.mode] if case.is_inference else []
+        commands = {"reproduce": ["check", case.op, "-i", case.implementation, *device, *mode]}
     elif alert.status.is_correct and good and bad and (good != bad or alert.dirty):
         commands = {"reproduce": ["compare", good, *([] if alert.dirty else [bad]), *selection]}
     else:

@@ -49,6 +49,16 @@ def to_markdown(report: Report) -> str:
             [[x.label, x.case, x.text, x.cause, x.alert_id] for x in found],
         ),
         (
+            "Waived or not checked",
+            ["implementation", "probe", "what"],
+            [
+                [f"{review.op}/{review.implementation}", each.probe, each.message]
+                for review in report.notes.reviews
+                for each in review.findings
+                if each.is_caveat
+            ],
+        ),
+        (
             "Fastest correct implementations",
             ["op", "at", "fastest", "total", "speedup (95%)", "level with"],
             [

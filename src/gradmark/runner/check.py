@@ -12,14 +12,16 @@ from gradmark.model.catalogue import Catalogue, ImplementationEntry, OpEntry
 from gradmark.model.devices import device_kind
 from gradmark.model.dtypes import DTYPES
 from gradmark.model.findings import Finding, Review, review_key, worst
+from gradmark.model.probes import DEFAULT
 from gradmark.model.records import Status
 from gradmark.model.shapes import Shape
+from gradmark.model.waivers import with_waivers
 from gradmark.runner.dispatch import dispatch
 from gradmark.runner.plan import Plan
 from gradmark.runner.progress import ProgressBar, ShareDone
 from gradmark.system.hardware import usable_cpus
 from gradmark.workers.cluster import JobFailure
-from gradmark.workers.parent.probing import probe_names, run_probes
+from gradmark.workers.parent.probing import run_probes
 from gradmark.workers.protocol import FOR_PROBES, MAX_GPU_WORKERS
 
 MAX_VARIANTS = 8
@@ -32,6 +34,8 @@ class Target:
     variants: tuple[Params, ...]
     device: str = "cpu"
     shape: Shape = ()  # from a suite, for an op that turns out not to be 2-D
+    mode: str = "train"
+    autocast: str = "off"  # from a suite, for an op that turns out to need it
 
 
 def variants_of(op: OpEntry, cases: Iterable[Case]) -> tuple[Params, ...]:
@@ -44,14 +48,26 @@ def smallest_shape(op: OpEntry, cases: Iterable[Case]) -> Shape:
     return min((case.shape for case in cases if case.op == op.name), key=math.prod, default=())
 
 
+def swept_autocast(op: OpEntry, cases: Iterable[Case]) -> str:
+    return next((x.autocast for x in cases if x.op == op.name and x.autocast != "off"), "off")
+
+
 def targets_of(catalogue: Catalogue, cases: Sequence[Case]) -> list[Target]:
-    """Each implementation once on each kind of device that its cases use."""
+    """Each implementation once for each kind of device and mode that its cases use."""
     targets = {}
     for case in cases:
         if review_key(case) not in targets:
             op = catalogue.ops[case.op]
             entry, variants = op.implementations[case.implementation], variants_of(op, cases)
-            target = Target(op, entry, variants, case.device, smallest_shape(op, cases))
+            target = Target(
+                op,
+                entry,
+                variants,
+                case.device,
+                smallest_shape(op, cases),
+                case.mode,
+                swept_autocast(op, cases),
+            )
             targets[review_key(case)] = target
     return list(targets.values())
 
@@ -92,22 +108,42 @@ class Checker:
         absence = self.plan.device_skip_reasons[target.device]
         if skip_reason := absence or entry.skip_reason(dtype, target.device):
             skipped = Finding("agreement", Status.SKIPPED, skip_reason)
-            return Review(op.name, entry.name, Status.SKIPPED, (skipped,), entry.third_party, kind)
+            return Review(
+                op.name,
+                entry.name,
+                Status.SKIPPED,
+                (skipped,),
+                entry.third_party,
+                kind,
+                target.mode,
+            )
         findings: list[Finding] = []
-        statuses = []
+        is_skipped, probes_run = True, set[str]()
         for params in target.variants:
-            case = Case(op.name, entry.name, target.shape, device=target.device, params=params)
+            case = Case(
+                op.name,
+                entry.name,
+                target.shape,
+                device=target.device,
+                params=params,
+                mode=target.mode,
+                autocast=target.autocast,
+            )
             spec, timeout = self.plan.case_spec(case), self.plan.settings.timeout
-            found = run_probes(self.plan.fork_servers, slot, spec, self.probes, timeout)
-            statuses.append(worst(*(each.status for each in found)) if found else Status.OK)
-            seen = {(each.probe, each.status) for each in findings}
+            found, ran = run_probes(self.plan.fork_servers, slot, spec, self.probes, timeout)
+            is_skipped &= bool(found) and all(each.status is Status.SKIPPED for each in found)
+            probes_run |= ran
+            seen = {(each.probe, each.status, each.is_caveat) for each in findings}
             findings += [
                 self._completed(each, target, params)
                 for each in found
-                if (each.probe, each.status) not in seen
+                if (each.probe, each.status, each.is_caveat) not in seen
             ]
+        waive = {probe: self.plan.project.scrubbed(reason) for probe, reason in entry.waive.items()}
+        findings = with_waivers(findings, waive, probes_run)
+        status = Status.SKIPPED if is_skipped else worst(Status.OK, *(x.status for x in findings))
         return Review(
-            op.name, entry.name, worst(*statuses), tuple(findings), entry.third_party, kind
+            op.name, entry.name, status, tuple(findings), entry.third_party, kind, target.mode
         )
 
     def _completed(self, finding: Finding, target: Target, params: Params) -> Finding:
@@ -119,6 +155,7 @@ class Checker:
             words += ["-i", target.implementation.name, "--probe", finding.probe]
             words += [word for param in params.words() for word in ("--param", param)]
             words += ["--device", target.device] if target.device != "cpu" else []
+            words += ["--mode", target.mode] if target.mode != "train" else []
             words += ["--seed", str(self.plan.settings.seed)]
             lines.append(f"Reproduce: {shlex.join(map(self.plan.project.relative, words))}")
         return replace(finding, message=self.plan.project.scrubbed("\n".join(lines)))
@@ -142,17 +179,16 @@ def _unreviewed(plan: Plan, cases: Sequence[Case], failure: JobFailure) -> list[
     """Probes that never ran must not read as probes that found nothing."""
     finding = Finding("agreement", failure.status, f"the probes did not run: {failure.reason}")
     return [
-        Review(op, name, failure.status, (finding,), plan.is_third_party(case), device)
-        for (op, name, device), case in {review_key(case): case for case in cases}.items()
+        Review(op, name, failure.status, (finding,), plan.is_third_party(case), device, mode)
+        for (op, name, device, mode), case in {review_key(case): case for case in cases}.items()
     ]
 
 
 def _review_group(plans: Sequence[Plan], cases: Sequence[Case], report: ShareDone) -> list[Review]:
     (plan,) = plans
-    probes = probe_names(plan.fork_servers).default
     targets = targets_of(plan.catalogue, [case for case in cases if not plan.skip_result(case)])
     reviews = []
-    for review in Checker(plan, probes).review_all(targets):
+    for review in Checker(plan, DEFAULT).review_all(targets):
         reviews.append(review)
         report(len(reviews) / len(targets))
     return reviews

@@ -13,7 +13,7 @@ from gradmark.model.errors import GradmarkError, unknown
 from gradmark.model.findings import Finding, Review
 from gradmark.model.records import Status
 from gradmark.project.layout import Project
-from gradmark.runner.check import Target, smallest_shape, variants_of
+from gradmark.runner.check import Target, smallest_shape, swept_autocast, variants_of
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,7 @@ class CheckOptions:
     implementations: Sequence[str]
     params: Params | None
     device: str
+    mode: str | None  # None: train, unless the suites use the implementation for inference alone
 
 
 def split_words(project: Project, words: Sequence[str]) -> tuple[list[str], list[OpFile]]:
@@ -88,11 +89,18 @@ def choose(
             (options.params,) if options.params else variants_of(op, swept),
             options.device,
             smallest_shape(op, swept),
+            options.mode or _swept_mode(op.name, entry.name, swept),
+            swept_autocast(op, swept),
         )
         for op, entry in pairs
         if _matches(op.name, options.only_ops) and _matches(entry.name, options.implementations)
     ]
     return targets, [_review_of(project, each) for each in dict.fromkeys(broken)]
+
+
+def _swept_mode(op: str, implementation: str, swept: Sequence[Case]) -> str:
+    modes = {case.mode for case in swept if (case.op, case.implementation) == (op, implementation)}
+    return "inference" if modes == {"inference"} else "train"
 
 
 def _matches(name: str, patterns: Sequence[str]) -> bool:

@@ -3,8 +3,9 @@
 import json
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Annotated
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from gradmark.model.axes import NEWEST_FORMAT
 from gradmark.model.environment import Environment
@@ -30,11 +31,13 @@ class _StoredHeader(BaseModel):
     environment: dict[str, str]
     code: str | None = None
     shard: _StoredShard | None = None
+    dims: dict[str, tuple[str, ...]] = {}
+    thresholds: dict[str, Annotated[float, Field(gt=0)]] = {}
 
 
 def header_text(header: RunHeader, format_version: int) -> str:
     shard = header.shard
-    fields = {
+    fields: dict[str, object] = {
         "format_version": format_version,
         "run_id": header.run_id,
         "started": header.started.isoformat(),
@@ -45,6 +48,8 @@ def header_text(header: RunHeader, format_version: int) -> str:
         "code": header.source_digest,
         "shard": shard and {"index": shard.index, "count": shard.count, "key": shard.key},
     }
+    extras = {"dims": header.dims, "thresholds": header.thresholds}
+    fields |= {name: value for name, value in extras.items() if value}
     return json.dumps(fields, indent=2) + "\n"
 
 
@@ -67,4 +72,6 @@ def read_header(folder: Path) -> RunHeader:
             environment=Environment(stored.environment),
             source_digest=stored.code,
             shard=Shard(shard.index, shard.count, shard.key) if shard else None,
+            dims=stored.dims,
+            thresholds=stored.thresholds,
         )

@@ -47,7 +47,7 @@ class RunWriter:
 
     @classmethod
     def create(cls, store: Path, header: RunHeader, cases: Sequence[Case]) -> Self:
-        folder = store / header.run_id
+        folder, header = store / header.run_id, header.describing(cases)
         # The oldest format that will do, so that an older gradmark reads all that it can.
         version = max((case.store_format for case in cases), default=1)
         # As they were written, since 1 and 1.0 are one case but may be two different arguments.
@@ -119,4 +119,5 @@ def planned_cases(run: StoredRun) -> list[Case]:
     if run.is_finished:
         return [each.case for each in run.read(samples=False).measurements]
     with reading(run.folder):
-        return list(map(Case.from_json, json.loads((run.folder / CASES).read_bytes())))
+        stored = json.loads((run.folder / CASES).read_bytes())
+        return [run.header.completed(Case.from_json(each)) for each in stored]

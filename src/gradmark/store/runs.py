@@ -64,7 +64,10 @@ class StoredRun:
     def read(self, samples: bool = True) -> Run:
         table = self.table([name for name in SCHEMA.names if samples or name != "samples"])
         with reading(self.folder):
-            return Run(self.header, tuple(map(from_row, table.to_pylist())))
+            found = map(from_row, table.to_pylist())
+            return Run(
+                self.header, tuple(replace(x, case=self.header.completed(x.case)) for x in found)
+            )
 
     def _own_table(self, columns: Sequence[str]) -> pa.Table:
         with reading(self.folder):
@@ -130,7 +133,14 @@ def _with_shards_joined(runs: Sequence[StoredRun]) -> list[StoredRun]:
             attempts.append(joined := [])
         joined.append(run)
     ordered = (sorted(group, key=_started) for attempts in groups.values() for group in attempts)
-    return sorted((replace(first, other_shards=(*rest,)) for first, *rest in ordered), key=_started)
+    return sorted((_joined(*group) for group in ordered), key=_started)
+
+
+def _joined(first: StoredRun, *rest: StoredRun) -> StoredRun:
+    headers = [each.header for each in (first, *rest)]
+    dims = {op: names for each in headers for op, names in each.dims.items()}
+    thresholds = {case: share for each in headers for case, share in each.thresholds.items()}
+    return StoredRun(first.folder, replace(first.header, dims=dims, thresholds=thresholds), rest)
 
 
 def _can_join(group: Sequence[StoredRun], shard: RunHeader) -> bool:

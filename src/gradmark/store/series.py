@@ -60,7 +60,9 @@ def read_series(runs: Sequence[StoredRun], warn: Warn) -> list[Series]:
         values = {metric: column[rows] for metric, column in columns.items()}
         try:
             with reading(Path(own[0].run_id)):
-                found.append(Series(Case.from_json(identity), own[0].machine, own, values))
+                found.append(
+                    Series(own[-1].completed(Case.from_json(identity)), own[0].machine, own, values)
+                )
         except GradmarkError as error:
             warn(str(error))
     return found

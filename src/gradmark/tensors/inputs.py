@@ -1,230 +1,197 @@
-"""An op's arguments, and running a function on fresh copies of them."""
+"""`Inputs`: an op's arguments as leaves, with all that is needed to call a function on them."""
 
-import random
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any, TypeGuard
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, replace
+from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from gradmark.model.op import Function, Op, keyword_names
+from gradmark.model.declarations import Bounds
+from gradmark.model.op import Function
 from gradmark.model.shapes import Shape
+from gradmark.tensors.copies import SharedMemory, as_writable, copy_with_layout
+from gradmark.tensors.leaves import CPU, as_complex, as_real, coarsest, is_floating
+from gradmark.tensors.results import Results, flatten_results
+from gradmark.tensors.structure import Leaf, Place, Structure, Target
 
-# One for each output; None for an output that is not floating.
-Cotangents = tuple[Tensor | None, ...]
-CPU = torch.device("cpu")
+
+@dataclass(frozen=True)
+class OnLeaves:
+    """Stands where an op's function would, and takes the leaves in place of the arguments."""
+
+    call: Callable[["Inputs", Sequence[Any]], Results]
 
 
-def is_floating(value: object) -> TypeGuard[Tensor]:
-    return isinstance(value, Tensor) and value.is_floating_point()
+Callee = Function | OnLeaves
 
 
 @dataclass(frozen=True)
 class Inputs:
-    """An op's arguments. Functions only get copies, so none can change them for the next."""
+    """Functions only get copies of the leaves, so none can change them for the next."""
 
-    arguments: tuple[Any, ...]
-    differentiated: tuple[int, ...]
-    dtype: torch.dtype
+    leaves: tuple[Any, ...]  # tensors are on the CPU, and complex ones are viewed as real
+    structure: Structure
+    differentiated: tuple[int, ...]  # positions among the leaves, as are all positions here
+    dtype: torch.dtype  # the case's; a leaf may have another
     device: torch.device = CPU
     shape: Shape | None = None  # what `inputs` was asked for
     seed: int = 0
+    autocast: torch.dtype | None = None
+    is_inference: bool = False
+    writable: frozenset[int] = frozenset()  # those that a function may overwrite
+    may_overwrite_cotangents: bool = False
+    domain: Mapping[int, Bounds] = field(default_factory=dict)
+    shared: tuple[SharedMemory, ...] = ()
+    cast_to: torch.dtype | None = None  # what `cast` was last given
+    origin: "Inputs | None" = None  # for a reference's inputs: those that they stand for
 
     @property
     def variables(self) -> list[Tensor]:
-        return [self.arguments[position] for position in self.differentiated]
+        return [self.leaves[position] for position in self.differentiated]
 
-    def fresh(self) -> list[Any]:
-        """Copies in the same layouts, on the device, ready to be differentiated."""
-        return [
-            copy_with_layout(value, self.device).requires_grad_(position in self.differentiated)
-            if isinstance(value, Tensor)
-            else value
-            for position, value in enumerate(self.arguments)
-        ]
+    @property
+    def coarsest_dtype(self) -> torch.dtype:
+        """The least precise that a function is given, or is told to compute in."""
+        return coarsest(
+            [self.autocast, *(x.dtype for x in self.variables or filter(is_floating, self.leaves))]
+        )
 
-    def map_floating(self, change: Callable[[Tensor], Tensor]) -> "Inputs":
-        changed = (change(value) if is_floating(value) else value for value in self.arguments)
-        return replace(self, arguments=tuple(changed))
+    @property
+    def is_mixed(self) -> bool:
+        return len({each.dtype for each in self.variables}) > 1
+
+    @property
+    def unchecked(self) -> list[str]:
+        return [f"{place} is {kind}" for place, kind in self.structure.unchecked]
+
+    def name_of(self, position: int) -> str:
+        return self.structure.leaves[position].name
+
+    def positions_of(self, role: str) -> list[int]:
+        return [i for i, leaf in enumerate(self.structure.leaves) if leaf.role == role]
+
+    def sharing_memory_with(self, positions: Collection[int]) -> frozenset[int]:
+        """These, and the other views of their buffers."""
+        groups = (
+            group.views for group in self.shared if not group.views.keys().isdisjoint(positions)
+        )
+        return frozenset(positions).union(*groups)
+
+    def with_leaves(self, new: Mapping[int, Tensor]) -> "Inputs":
+        """Each keeps its dtype. An element that would leave its domain keeps its old value."""
+        leaves = list(self.leaves)
+        for position, values in new.items():
+            old, values = leaves[position], values.to(leaves[position].dtype)
+            if position in self.domain:
+                low, high = self.domain[position]
+                is_allowed = ((values > low) & (values < high)) | (values == old)
+                values = values if is_allowed.all() else torch.where(is_allowed, values, old)
+            leaves[position] = values
+        return replace(self, leaves=tuple(leaves))
+
+    def with_leaf(self, position: int, values: Tensor) -> "Inputs":
+        return self.with_leaves({position: values})
+
+    def with_variables(self, variables: Iterable[Tensor]) -> "Inputs":
+        return self.with_leaves(dict(zip(self.differentiated, variables, strict=True)))
 
     def map_variables(self, change: Callable[[Tensor], Tensor]) -> "Inputs":
         return self.with_variables(map(change, self.variables))
 
-    def with_argument(self, position: int, value: Tensor) -> "Inputs":
-        arguments = (*self.arguments[:position], value, *self.arguments[position + 1 :])
-        return replace(self, arguments=arguments)
+    def map_floating(self, change: Callable[[Tensor], Tensor]) -> "Inputs":
+        return self.with_leaves({i: change(x) for i, x in enumerate(self.leaves) if is_floating(x)})
 
-    def with_variables(self, variables: Iterable[Tensor]) -> "Inputs":
-        new = dict(zip(self.differentiated, variables, strict=True))
-        arguments = (new.get(position, value) for position, value in enumerate(self.arguments))
-        return replace(self, arguments=tuple(arguments))
+    def with_more_variables(self, name: str, variables: Sequence[Tensor]) -> "Inputs":
+        """Further leaves, which only an `OnLeaves` function sees."""
+        added = (Leaf((Place(-1, name),), is_constant=False),) * len(variables)
+        positions = range(len(self.leaves), len(self.leaves) + len(variables))
+        return replace(
+            self,
+            leaves=(*self.leaves, *variables),
+            structure=replace(self.structure, leaves=(*self.structure.leaves, *added)),
+            differentiated=(*self.differentiated, *positions),
+        )
 
-    def for_reference(self, dtype: torch.dtype = torch.float64) -> "Inputs":
-        """The same values, contiguous and on the CPU."""
-        cast = self.map_floating(lambda value: value.to(dtype).contiguous())
-        return replace(cast, dtype=dtype, device=CPU)
+    def within_domain(self) -> "Inputs":
+        clamped = (
+            x.clamp(*self.domain[i])
+            if i in self.domain and not _is_within(x, self.domain[i])
+            else x
+            for i, x in enumerate(self.leaves)
+        )
+        return replace(self, leaves=tuple(clamped))
 
+    def with_writable(self, positions: Iterable[int]) -> "Inputs":
+        return replace(self, writable=self.sharing_memory_with({*self.writable, *positions}))
 
-@dataclass(frozen=True)
-class Evaluation:
-    outputs: tuple[Tensor, ...]
-    gradients: tuple[Tensor | None, ...]  # one for each differentiated argument
+    def cast(self, dtype: torch.dtype) -> "Inputs":
+        """No complex dtype has half-precision parts that kernels take, so those get float32."""
+        for_parts = torch.promote_types(dtype, torch.float32)
+        leaves = (
+            _cast(x, for_parts if leaf.is_complex else dtype) if is_floating(x) else x
+            for x, leaf in zip(self.leaves, self.structure.leaves, strict=True)
+        )
+        return replace(self, leaves=tuple(leaves), dtype=dtype, cast_to=dtype)
 
+    def for_reference(self, dtype: torch.dtype | None = torch.float64) -> "Inputs":
+        """The same values, contiguous and for the CPU. With None, in their own dtypes."""
+        dense = tuple(x.contiguous() if is_floating(x) else x for x in self.leaves)
+        plain = replace(self, leaves=dense, device=CPU, origin=self.origin or self)
+        return replace(plain.cast(dtype), autocast=None) if dtype else plain
 
-def make_inputs(
-    op: Op,
-    shape: Shape,
-    params: Mapping[str, Any],
-    dtype: torch.dtype,
-    device: torch.device = CPU,
-    seed: int = 0,
-) -> Inputs:
-    named, takes_any = keyword_names(op.inputs)
-    keywords = {name: value for name, value in params.items() if takes_any or name in named}
-    made = _draw(partial(op.inputs, shape, **keywords), dtype, seed)
-    arguments = (made,) if isinstance(made, Tensor) else made
-    if not isinstance(arguments, tuple | list):
-        raise TypeError(f"inputs must return a tuple of arguments, not {type(made).__name__}")
-    for position, value in enumerate(arguments):
-        if isinstance(value, tuple | list) and any(map(is_floating, value)):
-            raise TypeError(f"input {position} holds tensors; pass each as an argument of its own")
-    differentiated = tuple(
-        position
-        for position, value in enumerate(arguments)
-        if is_floating(value) and position not in op.constant
-    )
-    if not differentiated:
-        raise TypeError("inputs returned no floating tensor to differentiate")
-    inputs = Inputs(tuple(arguments), differentiated, dtype, device, shape, seed)
-    return inputs.map_floating(lambda value: copy_with_layout(value, CPU, dtype))
+    def fresh(self, kept: Mapping[int, Any] | None = None) -> list[Any]:
+        """Copies of the leaves but those `kept`, on the device and ready to be differentiated."""
+        copies = dict(kept or {})
+        for group in self.shared:
+            if copies.keys().isdisjoint(group.views):
+                copies |= group.pack(self.leaves, self.device_of(min(group.views)))
+        for position, value in enumerate(self.leaves):
+            if position not in copies:
+                is_tensor = isinstance(value, Tensor)
+                copies[position] = (
+                    copy_with_layout(value, self.device_of(position)) if is_tensor else value
+                )
+        for position in () if self.is_inference else self.differentiated:
+            copies[position].requires_grad_()
+        for position in self.positions_of("parameter"):
+            if not isinstance(copy := copies[position], nn.Parameter):
+                copies[position] = nn.Parameter(copy, copy.requires_grad)
+        return [copies[position] for position in range(len(self.leaves))]
 
+    def device_of(self, position: int) -> torch.device:
+        return CPU if self.structure.leaves[position].stays_on_cpu else self.device
 
-def bind_params(function: Function, op: Op, params: Mapping[str, Any]) -> Function:
-    """Pass the params as keywords. One that `inputs` names is optional for everyone else."""
-    named, takes_any = keyword_names(function)
-    optional = frozenset() if takes_any else keyword_names(op.inputs)[0] - named
-    keywords = {name: value for name, value in params.items() if name not in optional}
-    return partial(function, **keywords) if keywords else function
+    def natural(self, position: int, leaf: Any) -> Any:
+        """A leaf as a function gets it: complex if it was, and open to writing if it may be."""
+        facts = self.structure.leaves[position]
+        if position in self.writable and facts.role == "plain" and isinstance(leaf, Tensor):
+            leaf = as_writable(leaf)
+        return as_complex(leaf) if facts.is_complex and not leaf.is_complex() else leaf
 
+    def in_layout(self, position: int, layout: Callable[[Tensor], Tensor], leaf: Tensor) -> Tensor:
+        """A layout applies to a complex tensor's elements, and not to their two parts."""
+        is_complex = self.structure.leaves[position].is_complex
+        return as_real(layout(as_complex(leaf))) if is_complex else layout(leaf)
 
-def copy_with_layout(
-    tensor: Tensor, device: torch.device, dtype: torch.dtype | None = None
-) -> Tensor:
-    """A copy with the same strides, gaps and repeats included, which `clone` would lose."""
-    tensor = tensor.detach()
-    if tensor.numel() == 0 or (tensor.is_contiguous() and tensor.storage_offset() == 0):
-        return tensor.to(device, dtype, copy=True)
-    whole = tensor.as_strided(
-        (tensor.untyped_storage().nbytes() // tensor.element_size(),), (1,), 0
-    )
-    copy = whole.to(device, dtype, copy=True)
-    return copy.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).detach()
+    def casting(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.device.type, self.autocast) if self.autocast else nullcontext()
 
-
-def seed_everything(seed: int) -> None:
-    # Not torch.manual_seed alone: it formats a stack trace for each absent accelerator.
-    seeder = (
-        torch.manual_seed if torch.cuda.is_initialized() else torch.default_generator.manual_seed
-    )
-    seeder(seed)
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-
-
-@contextmanager
-def random_state_kept() -> Iterator[None]:
-    states = random.getstate(), np.random.get_state()
-    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
-    with torch.random.fork_rng(devices):
-        try:
-            yield
-        finally:
-            random.setstate(states[0])
-            np.random.set_state(states[1])
+    def apply(self, function: Callee, leaves: Sequence[Any]) -> Results:
+        """Call the function on these stand-ins for the leaves."""
+        if isinstance(function, OnLeaves):
+            return function.call(self, leaves)
+        natural = [self.natural(position, leaf) for position, leaf in enumerate(leaves)]
+        arguments, keywords = self.structure.build(Target(natural, self.device, self.cast_to))
+        with self.casting():
+            returned = function(*arguments, **keywords)
+        return flatten_results(returned, self.dtype, self.device)
 
 
-def make_cotangents(outputs: Sequence[Tensor], dtype: torch.dtype, seed: int) -> Cotangents:
-    """Signed, non-uniform, away from 0, and exact in `dtype`."""
-    generator = torch.Generator().manual_seed(seed + 1)
-
-    def draw(output: Tensor) -> Tensor:
-        uniform = torch.rand(output.numel(), generator=generator, dtype=torch.float64) * 2 - 1
-        # Even a scalar must show a backward that ignores the cotangent's sign or size.
-        uniform[:1] = -0.6 - 0.4 * uniform[:1].abs()
-        uniform[1:2] = uniform[1:2].abs()
-        values = 1.75 * uniform + torch.copysign(torch.tensor(0.25), uniform)
-        return values.to(dtype).reshape(output.shape)
-
-    return tuple(draw(output) if output.is_floating_point() else None for output in outputs)
+def _is_within(values: Tensor, bounds: Bounds) -> bool:
+    return not ((values < bounds[0]) | (values > bounds[1])).any()
 
 
-def as_outputs(returned: object) -> tuple[Tensor, ...]:
-    outputs = tuple(returned) if isinstance(returned, tuple | list) else (returned,)
-    if not outputs or not all(isinstance(output, Tensor) for output in outputs):
-        kinds = ", ".join(type(output).__name__ for output in outputs) or "nothing"
-        raise TypeError(f"an op must return a tensor or a tuple of tensors, not {kinds}")
-    return outputs
-
-
-def pull_back(
-    outputs: Sequence[Tensor], variables: Sequence[Tensor], cotangents: Cotangents, **options: bool
-) -> tuple[Tensor | None, ...]:
-    """The gradients, with None where the outputs do not depend on a variable."""
-    pairs = [
-        (output, cotangent)
-        for output, cotangent in zip(outputs, cotangents, strict=True)
-        if cotangent is not None and output.requires_grad
-    ]
-    if not pairs:
-        return (None,) * len(variables)
-    ends, seeds = zip(*pairs, strict=True)
-    return torch.autograd.grad(ends, variables, seeds, allow_unused=True, **options)
-
-
-def fresh_cotangents(cotangents: Cotangents, outputs: Sequence[Tensor]) -> Cotangents:
-    return tuple(
-        None if cotangent is None else copy_with_layout(cotangent, output.device, output.dtype)
-        for cotangent, output in zip(cotangents, outputs, strict=True)
-    )
-
-
-@dataclass(frozen=True)
-class Call:
-    """A forward that has run on its own copy of the inputs, and can be pulled back."""
-
-    arguments: list[Any]
-    variables: list[Tensor]
-    outputs: tuple[Tensor, ...]
-
-    def finish(self, cotangents: Cotangents, **options: bool) -> Evaluation:
-        values = tuple(output.detach().clone() for output in self.outputs)
-        seeds = fresh_cotangents(cotangents, self.outputs)
-        return Evaluation(values, pull_back(self.outputs, self.variables, seeds, **options))
-
-
-def call_forward(function: Function, inputs: Inputs) -> Call:
-    arguments = inputs.fresh()
-    seed_everything(inputs.seed + 2)  # a random op draws the same numbers as its reference
-    with torch.enable_grad():
-        outputs = as_outputs(function(*arguments))
-    return Call(arguments, [arguments[position] for position in inputs.differentiated], outputs)
-
-
-def _draw(make: Callable[[], object], dtype: torch.dtype, seed: int) -> object:
-    """Call `inputs`; for a float64 case, so that its values use all 53 bits where it allows."""
-    default = torch.get_default_dtype()
-    if dtype is torch.float64:
-        torch.set_default_dtype(dtype)
-        try:
-            seed_everything(seed)
-            return make()
-        except RuntimeError:  # it mixes in float32 tensors of its own
-            pass
-        finally:
-            torch.set_default_dtype(default)
-    seed_everything(seed)
-    return make()
+def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor if tensor.dtype == dtype else copy_with_layout(tensor, CPU, dtype)

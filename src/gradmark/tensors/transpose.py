@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from gradmark.tensors.inputs import is_floating, pull_back
+from gradmark.tensors.calls import pull_back
+from gradmark.tensors.leaves import is_inexact
 
 
 def linear_transpose(
@@ -28,7 +29,7 @@ def linear_transpose(
     """
     positions = _positions(linear, len(args))
     examples, structure = pytree.tree_flatten(tuple(args[position] for position in positions))
-    if not examples or not all(is_floating(leaf) or _is_complex(leaf) for leaf in examples):
+    if not examples or not all(map(is_inexact, examples)):
         raise TypeError("a linear argument must hold floating tensors and nothing else")
 
     def restricted(*leaves: Tensor) -> Any:
@@ -46,10 +47,6 @@ def linear_transpose(
         return tuple(pytree.tree_unflatten(gradients, structure))
 
     return transpose
-
-
-def _is_complex(value: object) -> bool:
-    return isinstance(value, Tensor) and value.is_complex()
 
 
 def _positions(linear: int | Iterable[int], count: int) -> list[int]:

@@ -11,7 +11,8 @@ from gradmark.config.settings import Settings
 from gradmark.model.case import Case
 from gradmark.model.op import Op
 from gradmark.project.layout import Project
-from gradmark.tensors.inputs import random_state_kept
+from gradmark.tensors.inputs import Callee
+from gradmark.tensors.seeding import random_state_kept
 from gradmark.workers.child.case_steps import CaseSteps
 from gradmark.workers.child.handlers import WorkerState, handle
 from gradmark.workers.parent.case_runner import CaseRunner
@@ -22,9 +23,11 @@ from gradmark.workers.requests import Request
 class InProcessCaseRunner(CaseRunner):
     """Use it within `process_state_restored`. A crash or a hang is the caller's."""
 
-    def __init__(self, op: Op, case: Case, settings: Settings) -> None:
+    def __init__(
+        self, op: Op, case: Case, settings: Settings, reference: Callee | None = None
+    ) -> None:
         super().__init__(case, op.implementations[case.implementation].third_party)
-        self._op, self._settings = op, settings
+        self._op, self._settings, self._reference = op, settings, reference
         self.state = WorkerState()
 
     def wait_until_idle(self) -> None:
@@ -38,7 +41,7 @@ class InProcessCaseRunner(CaseRunner):
         with _as_case_error():
             flush_l2 = self._settings.l2 == "flush"
             self.state.case = CaseSteps(
-                self._op, self.measurement.case, self._settings.seed, flush_l2
+                self._op, self.measurement.case, self._settings.seed, flush_l2, self._reference
             )
 
     def _call(self, request: Request[Result]) -> Result:

@@ -12,6 +12,7 @@ from gradmark.model.errors import (
     describe_exception,
     is_about_a_wrong_gradient,
 )
+from gradmark.model.findings import CaseCheck
 from gradmark.model.records import Status
 from gradmark.project.layout import Project
 
@@ -68,16 +69,8 @@ class CaseSpec:
 
 @dataclass(frozen=True)
 class Inspection:
-    mismatch: str | None  # what is wrong with the results
-    value_error: float | None
-    grad_error: float | None
+    check: CaseCheck
     backend_flags: Facts
-
-
-@dataclass(frozen=True)
-class ProbeNames:
-    every: tuple[str, ...]
-    default: tuple[str, ...]
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from gradmark.model.environment import Environment
 from gradmark.model.findings import Finding
 from gradmark.model.records import MemoryUse, Turn
 from gradmark.project.layout import Project
-from gradmark.workers.protocol import CaseSpec, Inspection, ProbeNames, Result, TrialName
+from gradmark.workers.protocol import CaseSpec, Inspection, Result, TrialName
 
 
 class Request(Generic[Result]):
@@ -89,13 +89,9 @@ class RecordTraces(Request[None]):
     iterations: int
 
 
-class ListProbes(Request[ProbeNames]):
-    pass
-
-
 @dataclass(frozen=True)
 class OpenCheck(Request[None]):
-    """Comes before the three requests below."""
+    """Comes before the four requests below."""
 
     activity, may_build = "loading", True
     spec: CaseSpec
@@ -107,6 +103,10 @@ class BeginProbes(Request[float]):
 
     activity = "in its first call"
     probes: tuple[str, ...]
+
+
+class ListCaveats(Request[list[Finding]]):
+    activity = "the limits of its check were found"
 
 
 class NextTrial(Request[TrialName | None]):

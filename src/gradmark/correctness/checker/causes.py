@@ -6,10 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from gradmark.correctness.checker.subject import Subject, map_cotangents
+from gradmark.correctness.checker.subject import Subject
 from gradmark.correctness.checker.trial import Fault, NoEvidenceError, RaisedError
 from gradmark.correctness.oracle import Mismatch
+from gradmark.correctness.randomness import Basis
 from gradmark.correctness.reference import flatten, largest
+from gradmark.tensors.calls import map_cotangents
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,8 @@ def diagnose(subject: Subject, fault: Fault) -> str | None:
         return None
     if not fault.cotangents:
         return "forward casts, moves or reshapes its result"
+    if subject.basis is Basis.OWN_FORWARD and fault.what.is_gradient:
+        return "backward does not use the random numbers that forward drew, or has a wrong formula"
     clues = _Clues(subject, fault, fault.what)
     for suspect in (_unrepeatable, _cotangent_misused, _from_the_values, _from_the_places):
         try:
@@ -40,7 +44,7 @@ def diagnose(subject: Subject, fault: Fault) -> str | None:
         except (NoEvidenceError, RaisedError):
             continue
     cause = f"a wrong formula in {'backward' if fault.what.is_gradient else 'forward'}"
-    is_small = 0 < max(map(largest, fault.inputs.variables)) < 0.1
+    is_small = 0 < max(map(largest, fault.inputs.variables), default=0) < 0.1
     if is_small:
         cause += "; at inputs this small, perhaps a missing or misplaced epsilon"
     return cause
@@ -88,7 +92,7 @@ def _from_the_values(clues: _Clues) -> str | None:
         return "an overflow, a 0/0 or a 0 · inf on the way"
     factor = float((actual * expected).sum() / (expected * expected).sum())
     miss = largest(actual - expected)
-    if clues.fault.inputs.dtype == torch.float64 and miss < 1e-6 * largest(expected):
+    if clues.mismatch.dtype == torch.float64 and miss < 1e-6 * largest(expected):
         return "a step or a constant is only as precise as float32"
     is_a_multiple = actual.numel() > 1 and largest(actual - factor * expected) < 1e-3 * miss
     if is_a_multiple and 1e-6 < abs(factor) < 1e6:  # beyond that, terms have cancelled
@@ -116,6 +120,6 @@ def _from_the_places(clues: _Clues) -> str | None:
                 break
             low, high = float(seen[off].min()), float(seen[off].max())
             if off[(seen >= low) & (seen <= high)].double().mean() > 0.9:
-                name = name.format(clues.subject.name_of(position))
+                name = name.format(inputs.name_of(position))
                 return f"one branch is wrong: it is off where {name} is {low:.3g} to {high:.3g}"
     return None

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from gradmark.correctness.checker.precision import single_precision_part
 from gradmark.correctness.checker.trial import Fault
+from gradmark.correctness.checker.wide_differences import weighted_outputs, wide_contradiction
 from gradmark.correctness.oracle import Mismatch, distinct
 from gradmark.correctness.reference import Reference, finite_or_zero, largest, nudge_keeping_ties
-from gradmark.tensors.inputs import call_forward
+from gradmark.tensors.calls import call_forward
 
 _FINE_STEPS = (1e-5, 1e-6, 1e-7, 1e-8, 1e-9)
 _COARSE_STEPS = (1e-2, 3e-3, 1e-3, 3e-4, 1e-4)
@@ -29,13 +30,22 @@ class _Slope:
         return math.isfinite(allowed) and not abs(claimed - self.value) <= allowed
 
 
-def contradiction(reference: Reference, precision: torch.dtype = torch.float64) -> Fault | None:
+def contradiction(reference: Reference, tolerance: float = 0.0) -> Fault | None:
     """Compares a function's gradient with the finite differences of its own values."""
+    if reference.inputs.is_inference:
+        return None
+    is_coarse = reference.precision.itemsize <= 2
+    if (is_coarse or reference.is_random) and (fault := wide_contradiction(reference, tolerance)):
+        return fault
+    return None if is_coarse else _contradiction(reference, reference.precision, tolerance)
+
+
+def _contradiction(reference: Reference, precision: torch.dtype, tolerance: float) -> Fault | None:
     generator = torch.Generator().manual_seed(reference.seed)
     every = list(range(len(reference.wide.variables)))
     # Last, all together, which keeps the ties between one input and another.
     for moved in [[index] for index in every] + ([every] if len(every) > 1 else []):
-        line = _Line(reference, moved, precision == torch.float64)
+        line = _Line(reference, moved, precision == torch.float64, tolerance)
         values = line.values
         reach = torch.where(values == 0, largest(values) or 1, values.abs())
         for keeps_ties in (False, True):
@@ -50,11 +60,12 @@ def contradiction(reference: Reference, precision: torch.dtype = torch.float64) 
             )
             if line.is_contradicted(first, second):
                 if line.is_fine and single_precision_part(reference) is not None:
-                    return contradiction(reference, torch.float32)
+                    return _contradiction(reference, torch.float32, tolerance)
                 text = line.describe(first, reach)
                 if len(moved) > 1:
                     text = f"together with the others {text}"
-                mismatch = Mismatch(True, reference.inputs.differentiated[moved[0]], text)
+                position = reference.inputs.differentiated[moved[0]]
+                mismatch = Mismatch(True, position, reference.inputs.name_of(position), text)
                 return Fault(mismatch, reference.inputs, reference.cotangents)
     return None
 
@@ -62,7 +73,10 @@ def contradiction(reference: Reference, precision: torch.dtype = torch.float64) 
 class _Line:
     """⟨cotangent, outputs⟩ as some of the variables move, taken as one flat vector."""
 
-    def __init__(self, reference: Reference, moved: list[int], is_fine: bool) -> None:
+    def __init__(
+        self, reference: Reference, moved: list[int], is_fine: bool, tolerance: float
+    ) -> None:
+        self._tolerance = tolerance
         self.is_fine = is_fine
         self._reference = reference
         self._positions = [reference.inputs.differentiated[index] for index in moved]
@@ -70,12 +84,15 @@ class _Line:
         self.values = torch.cat([variable.reshape(-1) for variable in self._variables])
         gradients = reference.answer[len(reference.evaluation.outputs) :]
         self._gradient = torch.cat([gradients[index] for index in moved])
-        self._centre = self._terms(reference.evaluation.outputs)
+        self._centre = weighted_outputs(reference, reference.evaluation.outputs)
 
     def is_contradicted(self, direction: Tensor, other: Tensor) -> bool:
         claimed, size = self._claim(direction)
         slope = self._slope(direction)
-        if not slope.rules_out(claimed, size):
+        if (
+            not slope.rules_out(claimed, size)
+            or abs(claimed - slope.value) < 4 * self._tolerance * size
+        ):
             return False
         # At a median's tie both sides agree, and yet slopes do not add up as a derivative's do.
         second, both = self._slope(other), self._slope(direction + other)
@@ -136,21 +153,10 @@ class _Line:
         moved = self._reference.wide
         parts = (self.values + step).split([variable.numel() for variable in self._variables])
         for position, part, variable in zip(self._positions, parts, self._variables, strict=True):
-            moved = moved.with_argument(position, part.view(variable.shape))
+            moved = moved.with_leaf(position, part.view(variable.shape))
         try:
-            return self._terms(call_forward(self._reference.function, moved).outputs)
+            return weighted_outputs(
+                self._reference, call_forward(self._reference.function, moved).outputs
+            )
         except Exception:
             return torch.full_like(self._centre, math.nan)
-
-    def _terms(self, outputs: tuple[Tensor, ...]) -> Tensor:
-        parts = zip(
-            outputs, self._reference.evaluation.outputs, self._reference.cotangents, strict=True
-        )
-        terms = [
-            torch.where(centre.isfinite(), output.detach().double() * cotangent, 0)
-            .reshape(-1)
-            .cpu()
-            for output, centre, cotangent in parts
-            if cotangent is not None
-        ]
-        return torch.cat([torch.zeros(1), *terms])

@@ -6,6 +6,7 @@ from torch import Tensor
 from gradmark.correctness.checker.trial import NoEvidenceError
 from gradmark.correctness.oracle import Mismatch
 from gradmark.correctness.reference import Reference, flatten, largest, nudge_keeping_ties
+from gradmark.tensors.leaves import coarsest
 
 
 def require_finite(reference: Reference, usual: Reference) -> None:
@@ -24,7 +25,17 @@ def is_unstable(reference: Reference, mismatch: Mismatch) -> bool:
     index = mismatch.position
     if mismatch.is_gradient:
         index = len(reference.evaluation.outputs) + reference.inputs.differentiated.index(index)
-    size = 4 * torch.finfo(reference.inputs.dtype).eps
+    size = (
+        4
+        * torch.finfo(
+            coarsest(
+                [
+                    mismatch.dtype if mismatch.dtype.is_floating_point else reference.inputs.dtype,
+                    reference.precision,
+                ]
+            )
+        ).eps
+    )
     moved = torch.zeros_like(reference.answer[index])
     for seed in range(3):
         nudged = reference.wide.map_variables(lambda x, s=seed: nudge_keeping_ties(x, size, s))  # type: ignore[misc]
@@ -43,13 +54,13 @@ def is_accurate_in_own_dtype(reference: Reference, usual: Reference, share: floa
         ((rounded - true).abs() <= share * (max(largest(true), largest(there)) or 1))[
             true.isfinite()
         ].all()
-        for rounded, true, there in zip(narrow, reference.answer, usual.answer, strict=True)
+        for rounded, true, there in zip(narrow, reference.answer, usual.answer, strict=False)
     )
 
 
 def is_at_a_pole(reference: Reference, usual: Reference) -> bool:
     """Whether the answer is huge and mostly rounding, as for a matrix that ties made singular."""
-    pairs = zip(reference.answer, usual.answer, strict=True)
+    pairs = zip(reference.answer, usual.answer, strict=False)
     return any(largest(here) > 1e6 * (largest(there) or 1) for here, there in pairs)
 
 
@@ -59,16 +70,18 @@ def is_singular(reference: Reference, usual: Reference) -> bool:
         return True
     generator = torch.Generator().manual_seed(reference.seed)
 
+    size = 1e-12 if reference.precision == torch.float64 else 1e-6
+
     def shaken(values: Tensor) -> Tensor:
         noise = torch.randn(values.shape, generator=generator, dtype=values.dtype)
-        return values + 1e-12 * (largest(values) or 1) * noise
+        return values + size * (largest(values) or 1) * noise
 
     for _ in range(3):
         answer = reference.at(reference.wide.map_floating(shaken)) or reference.answer
         for index, output in enumerate(reference.evaluation.outputs):
-            size = max(largest(output.double()), largest(usual.answer[index]))
+            scale = max(largest(output.double()), largest(usual.answer[index]))
             jump = largest(answer[index] - reference.answer[index])
-            if output.is_floating_point() and jump > 1e-4 * size:
+            if output.is_floating_point() and jump > 1e-4 * scale:
                 return True
     return False
 

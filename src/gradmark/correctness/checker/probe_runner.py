@@ -3,7 +3,7 @@
 import math
 import sys
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 
@@ -13,11 +13,14 @@ from gradmark.correctness.checker.causes import diagnose
 from gradmark.correctness.checker.refusals import is_deliberate
 from gradmark.correctness.checker.subject import Subject
 from gradmark.correctness.checker.trial import Fault, NoEvidenceError, RaisedError, Trial
+from gradmark.correctness.checker.wide_differences import TOO_COARSE, can_resolve
 from gradmark.correctness.checker.wording import setting, write_up
-from gradmark.correctness.probes import FIRST, PROBES
+from gradmark.correctness.probes import PROBES
+from gradmark.model.declarations import DeclarationError
 from gradmark.model.dtypes import dtype_name
 from gradmark.model.errors import describe_exception, is_about_a_wrong_gradient
-from gradmark.model.findings import Finding
+from gradmark.model.findings import Finding, not_checked
+from gradmark.model.probes import FIRST, NEED_BACKWARD
 from gradmark.model.records import Status
 from gradmark.model.shapes import Shape, shape_text
 from gradmark.tensors.inputs import Inputs
@@ -36,16 +39,38 @@ class Step:
 class ProbeRunner:
     """Call `next_step` and `run_step` in turn, or `findings` for them all."""
 
-    def __init__(self, subject: Subject, probes: Iterable[str]) -> None:
-        self._subject = subject
-        self._probes = list(probes)
+    def __init__(
+        self, subject: Subject, probes: Iterable[str], waived: Collection[str] = ()
+    ) -> None:
+        self._subject, self._waived = subject, waived
+        skipped = NEED_BACKWARD if subject.usual.inputs.is_inference else ()
+        self._probes = [each for each in probes if each not in skipped and subject.basis.can_judge]
         self._trials = self._plan(self._probes)
         self._found: list[Finding] = []
+        self.probes_run: list[str] = []  # those that have had a trial
+
+    def caveats(self) -> list[Finding]:
+        """What no probe will check."""
+        subject, found = self._subject, []
+        unchecked = [*subject.usual.inputs.unchecked, *subject.usual.results.unchecked]
+        if (
+            not subject.has_oracle
+            and subject.contract != "surrogate"
+            and subject.usual.inputs.differentiated
+            and not can_resolve(subject.usual)
+        ):
+            unchecked.append(TOO_COARSE)
+        if text := subject.basis.value:
+            status = Status.OK if subject.basis.can_judge else Status.SUSPECT
+            found.append(Finding("agreement", status, text, is_caveat=True))
+        if text := not_checked(unchecked):
+            found.append(Finding("agreement", Status.SUSPECT, text, is_caveat=True))
+        return found
 
     def findings(self) -> list[Finding]:
         while self.next_step():
             self.run_step()
-        return self._found
+        return [*self.caveats(), *self._found]
 
     def next_step(self) -> Step | None:
         current = next(self._trials, None)
@@ -79,9 +104,10 @@ class ProbeRunner:
     def _plan(self, probes: list[str]) -> Iterator[tuple[str, Trial]]:
         for probe in probes:
             for trial in PROBES[probe](self._subject):
+                self.probes_run.append(probe)
                 yield probe, trial
                 errors = {each.probe for each in self._found if each.severity == "error"}
-                if errors & {*FIRST}:
+                if errors & {*FIRST} - {*self._waived}:
                     return  # every later probe would only say the same again
                 if probe in errors:
                     break
@@ -91,7 +117,7 @@ class ProbeRunner:
         try:
             inputs = subject.inputs(trial.shape, trial.dtype)
             fault = trial.run(inputs)
-        except NoEvidenceError:
+        except (NoEvidenceError, DeclarationError):  # a list of inputs may be shorter here
             return None
         except RaisedError as raised:
             status = _status_of(raised, probe, trial)
@@ -107,13 +133,15 @@ class ProbeRunner:
             return None
         cause = fault.cause or trial.cause or diagnose(subject, fault)
         smallest = self._shrink(trial, inputs, fault) if trial.shrinks else fault
-        return Finding(probe, status, write_up(subject, trial, fault, smallest, cause))
+        return Finding(probe, status, write_up(trial, fault, smallest, cause))
 
     def _shrink(self, trial: Trial, inputs: Inputs, fault: Fault) -> Fault:
         for shape in _smaller_shapes(inputs.shape or ()):
             for seed in range(inputs.seed, inputs.seed + 3):
-                with suppress(NoEvidenceError, RaisedError):
-                    smaller = trial.run(self._subject.inputs(shape, inputs.dtype, seed))
+                with suppress(NoEvidenceError, RaisedError, DeclarationError):
+                    drawn = self._subject.inputs(shape, inputs.dtype, seed)
+                    # A trial names leaves by position, and their number may depend on the shape.
+                    smaller = trial.run(drawn) if len(drawn.leaves) == len(inputs.leaves) else None
                     if smaller and smaller.severity == fault.severity:
                         return smaller
         return fault

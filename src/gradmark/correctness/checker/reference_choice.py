@@ -1,23 +1,22 @@
 """Picks a reference from among implementations, where the user has given none."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-import torch
-
-from gradmark.correctness.assertion import subject_of_function
+from gradmark.correctness.checker.given import subject_of_function
 from gradmark.correctness.checker.probe_runner import ProbeRunner
 from gradmark.model.case import Case
 from gradmark.model.errors import describe_exception
-from gradmark.model.op import Function, Op
+from gradmark.model.op import Op
 from gradmark.model.records import Status
-from gradmark.tensors.inputs import bind_params, make_inputs
+from gradmark.tensors.inputs import Callee
+from gradmark.tensors.making import bind_params, inputs_for
 
 _PROBES = ("reference", "agreement")
 
 
 @dataclass(frozen=True)
 class ReferenceChoice:
-    reference: Function
+    reference: Callee
     faults: dict[str, tuple[Status, str]]  # of the implementations that were passed over
 
     @property
@@ -32,21 +31,13 @@ def choose_reference(op: Op, point: Case) -> ReferenceChoice:
     for name, implementation in op.implementations.items():
         bound = bind_params(implementation.function, op, params)
         try:
-            dtype, device = getattr(torch, point.dtype), torch.device(point.device)
-            arguments = make_inputs(op, point.shape, params, dtype, device).fresh()
-            # In a lambda, or a module's weights would become arguments that the others lack.
-            subject = subject_of_function(
-                lambda *x, f=bound: f(*x), tuple(arguments), None, op.gradient, 0
-            )
+            inputs = replace(inputs_for(op, replace(point, implementation=name), 0), shape=None)
+            subject = subject_of_function(bound, inputs, None, op.gradient)
             errors = [x for x in ProbeRunner(subject, _PROBES).findings() if x.severity == "error"]
         except Exception as error:
             faults[name] = Status.ERROR, describe_exception(error)
             continue
         if not errors:
-            return ReferenceChoice(_ignoring_keywords(subject.reference), faults)
+            return ReferenceChoice(subject.reference, faults)
         faults[name] = errors[0].status, errors[0].message
-    return ReferenceChoice(op.reference, faults)
-
-
-def _ignoring_keywords(function: Function) -> Function:
-    return lambda *arguments, **params: function(*arguments)
+    return ReferenceChoice(bind_params(op.reference, op, params), faults)

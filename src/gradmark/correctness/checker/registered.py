@@ -1,17 +1,20 @@
 """Makes a `Subject` of a registered op: finds a shape and the dtypes that everyone accepts."""
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 
 from gradmark.correctness.checker.refusals import is_deliberate
 from gradmark.correctness.checker.subject import Subject
-from gradmark.correctness.checker.trial import NoEvidenceError, RaisedError
+from gradmark.correctness.checker.trial import NoEvidenceError, RaisedError, in_implementation
 from gradmark.model.op import Op
 from gradmark.model.shapes import Shape
-from gradmark.tensors.inputs import Inputs, bind_params, make_inputs
+from gradmark.tensors.inputs import Inputs
+from gradmark.tensors.making import bind_params, make_inputs, require_variables
 
 # The first is not square, fills no vector or block, and has values enough to reach each branch.
 _SHAPES = (
@@ -36,35 +39,66 @@ def subject_for(
     device: torch.device,
     seed: int,
     swept: Shape = (),
+    is_inference: bool = False,
+    autocast: torch.dtype | None = None,
 ) -> Subject:
-    """Raises `NoEvidenceError` if the op's definition fails, or `RaisedError` if the function."""
+    """Raises `NoEvidenceError` if the op's definition fails, or `RaisedError` if the function.
 
-    def draw(shape: Shape | None, dtype: torch.dtype, seed: int) -> Inputs:
-        return make_inputs(op, shape or (), params, dtype, device, seed)
+    Autocast costs precision, so it is used only for an op that does not run without it.
+    """
+
+    def draw(
+        casting: torch.dtype | None, shape: Shape | None, dtype: torch.dtype, seed: int
+    ) -> Inputs:
+        inputs = make_inputs(op, shape or (), params, dtype, device, seed, chosen)
+        return require_variables(replace(inputs, is_inference=is_inference, autocast=casting))
 
     chosen = op.implementations[implementation]
     function = bind_params(chosen.resolve(), op, params)
     dtypes = [getattr(torch, name) for name in _DTYPES if name in (chosen.dtypes or _DTYPES)]
     reference = bind_params(op.reference, op, params)
-    subject = Subject(function, reference, True, op.gradient, draw, op.shapes, dtypes, seed)
+    subject = Subject(
+        function,
+        reference,
+        True,
+        op.gradient,
+        partial(draw, None),
+        op.shapes,
+        dtypes,
+        seed,
+        chosen.tolerance,
+    )
     failures: list[NoEvidenceError | RaisedError] = []
-    last_resorts = [tuple(min(size, 8) for size in swept), swept] if swept else []
-    for shape in op.shapes or (*_SHAPES, *last_resorts):
-        for skipped in range(min(len(dtypes), 2)):
-            shapes = list(dict.fromkeys([shape, *op.shapes]))
-            candidate = replace(subject, shapes=shapes, dtypes=dtypes[skipped:])
-            try:
-                inputs = candidate.inputs()
-                candidate.evaluate(inputs, candidate.cotangents(inputs))
-            except NoEvidenceError as error:
-                failures.append(error)
-            except RaisedError as error:
-                failures.append(error)
-                if error.phase == "backward" and not _is_about_dtype(error.error):
-                    return candidate  # the agreement probe reports it
-            else:
-                return candidate
+    for casting, shape, skipped in itertools.product(
+        dict.fromkeys([None, autocast]), _shapes_to_try(op, swept), range(min(len(dtypes), 2))
+    ):
+        shapes = list(dict.fromkeys([shape, *op.shapes]))
+        candidate = replace(
+            subject, draw=partial(draw, casting), shapes=shapes, dtypes=dtypes[skipped:]
+        )
+        try:
+            oracle, call = (
+                candidate.oracle(candidate.inputs()),
+                candidate.forward(candidate.inputs()),
+            )
+            if not oracle.malformed(call.results):
+                with in_implementation("backward"):
+                    call.finish(oracle.reference.cotangents)
+            return candidate.informed()
+        except NoEvidenceError as error:
+            failures.append(error)
+        except RaisedError as error:
+            failures.append(error)
+            if error.phase == "backward" and not _is_about_dtype(error.error):
+                return candidate  # the agreement probe reports it
     raise next((each for each in failures if isinstance(each, RaisedError)), failures[0])
+
+
+def _shapes_to_try(op: Op, swept: Shape) -> Sequence[Shape]:
+    rank = len(op.dims) or 2
+    of_its_rank = dict.fromkeys((*[2] * rank, 3, *shape)[-rank:] for shape in _SHAPES)
+    last_resorts = [tuple(min(size, 8) for size in swept), swept] if swept else []
+    return op.shapes or [*of_its_rank, *last_resorts]
 
 
 def _is_about_dtype(error: Exception) -> bool:

@@ -1,27 +1,28 @@
 """`Subject`: an implementation under test, and the ways that probes have of judging it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
-from torch import Tensor
 
 from gradmark.correctness.checker.differences import contradiction
 from gradmark.correctness.checker.evidence import is_unstable, require_finite
-from gradmark.correctness.checker.trial import Fault, in_definition, in_implementation
-from gradmark.correctness.oracle import Oracle
-from gradmark.correctness.reference import Reference, largest
-from gradmark.correctness.tolerance import Tolerance
-from gradmark.model.op import Contract, Function
-from gradmark.model.shapes import Shape
-from gradmark.tensors.inputs import (
-    Call,
-    Cotangents,
-    Evaluation,
-    Inputs,
-    call_forward,
+from gradmark.correctness.checker.trial import (
+    Fault,
+    OtherDrawsError,
+    in_definition,
+    in_implementation,
 )
+from gradmark.correctness.oracle import Oracle
+from gradmark.correctness.randomness import Basis, basis_for, draw_alike
+from gradmark.correctness.reference import Reference, largest, own_reference
+from gradmark.correctness.tolerance import Tolerance
+from gradmark.model.dtypes import dtype_name
+from gradmark.model.op import Contract
+from gradmark.model.shapes import Shape
+from gradmark.tensors.calls import Call, Cotangents, Evaluation, call_forward
+from gradmark.tensors.inputs import Callee, Inputs
 
 
 @dataclass(frozen=True)
@@ -38,15 +39,27 @@ NO_EXTRA_TOLERANCE = ExtraTolerance()
 
 @dataclass(frozen=True)
 class Subject:
-    function: Function
-    reference: Function  # without an oracle: the function itself, on plain copies
+    function: Callee
+    reference: Callee  # without an oracle: the function itself, on plain copies
     has_oracle: bool
     contract: Contract
     draw: Callable[[Shape | None, torch.dtype, int], Inputs]
     shapes: Sequence[Shape]  # the usual one first; none if the inputs are fixed
     dtypes: Sequence[torch.dtype]  # the most precise first
     seed: int = 0
-    name_of: Callable[[int], str] = field(default="input {}".format)
+    tolerance: Mapping[str, float] = field(default_factory=dict)  # declared, by dtype
+    overwritten: frozenset[int] = frozenset()  # the leaves that the reference works in
+    basis: Basis = Basis.REFERENCE
+
+    def informed(self) -> "Subject":
+        """With what the reference shows: whether it works in place, and how it draws."""
+        usual = self.usual
+        subject = replace(self, overwritten=usual.overwritten) if self.has_oracle else self
+        if not usual.is_random or Oracle(usual, self.contract).malformed(
+            self.forward(usual.inputs).results
+        ):
+            return subject
+        return subject._on_basis_for(usual)
 
     def inputs(
         self, shape: Shape | None = None, dtype: torch.dtype | None = None, seed: int | None = None
@@ -54,7 +67,14 @@ class Subject:
         if shape is None and self.shapes:
             shape = self.shapes[0]
         with in_definition("inputs"):
-            return self.draw(shape, dtype or self.dtypes[0], self.seed if seed is None else seed)
+            drawn = self.draw(shape, dtype or self.dtypes[0], self.seed if seed is None else seed)
+        return drawn.within_domain().with_writable(self.overwritten & {*range(len(drawn.leaves))})
+
+    def name_of(self, position: int) -> str:
+        return self.usual.inputs.name_of(position)
+
+    def tolerance_for(self, inputs: Inputs) -> float:
+        return self.tolerance.get(dtype_name(inputs.dtype), 0)
 
     @property
     def is_two_dimensional(self) -> bool:
@@ -66,8 +86,7 @@ class Subject:
 
     @cached_property
     def usual(self) -> Reference:
-        with in_definition("the reference"):
-            return Reference(self.reference, self.inputs(), self.seed)
+        return self._reference_on(self.inputs())
 
     @cached_property
     def _usual_sizes(self) -> list[float]:
@@ -79,19 +98,15 @@ class Subject:
         cotangents: Cotangents | None = None,
         extra: ExtraTolerance = NO_EXTRA_TOLERANCE,
     ) -> Oracle:
-        with in_definition("the reference"):
-            reference = Reference(self.reference, inputs, inputs.seed, cotangents)
+        reference = self._reference_on(inputs, cotangents)
         require_finite(reference, self.usual)
-        if extra == NO_EXTRA_TOLERANCE:
-            return Oracle(reference, self.contract)
-        outputs = len(reference.evaluation.outputs)
-        shares = [extra.of_usual_values] * outputs
-        shares += [extra.of_usual_gradients] * len(inputs.variables)
-        allowances = [
-            max(extra.relative * largest(true), share * usual)
-            for true, usual, share in zip(reference.answer, self._usual_sizes, shares, strict=True)
-        ]
-        return Oracle(reference, self.contract, allowances)
+        return Oracle(
+            reference,
+            self.contract,
+            self._allowances(reference, extra),
+            compares_values=self.basis is not Basis.REFERENCE_GRADIENT,
+            compares_dtypes=self.has_oracle,
+        )
 
     def cotangents(self, inputs: Inputs) -> Cotangents:
         return self.oracle(inputs).reference.cotangents
@@ -108,7 +123,7 @@ class Subject:
     def compare(self, oracle: Oracle, call: Call) -> Fault | None:
         """Run the call's backward, and compare the results with the oracle."""
         reference = oracle.reference
-        if malformed := oracle.malformed(call.outputs):
+        if malformed := oracle.malformed(call.results):
             return Fault(malformed[0], reference.inputs)
         with in_implementation("backward"):
             evaluation = call.finish(reference.cotangents)
@@ -116,6 +131,10 @@ class Subject:
 
     def compare_results(self, oracle: Oracle, evaluation: Evaluation) -> Fault | None:
         reference, agreement = oracle.reference, oracle.compare(evaluation)
+        if agreement.mismatches and oracle.compares_values and reference.is_random:
+            with in_implementation("forward"):
+                if not draw_alike(self.function, reference):
+                    raise OtherDrawsError("the two sides draw other random numbers here")
         for mismatch in agreement.mismatches:
             if not is_unstable(reference, mismatch):
                 return Fault(mismatch, reference.inputs, reference.cotangents)
@@ -129,17 +148,48 @@ class Subject:
     ) -> Fault | None:
         """Against the reference, or without one against finite differences."""
         oracle = self.oracle(inputs, cotangents, extra)
-        fault = self.compare(oracle, self.forward(inputs))
+        try:
+            fault = self.compare(oracle, self.forward(inputs))
+        except OtherDrawsError:
+            # Draws may depend on the dtype or the size, so these inputs need their own basis.
+            other = self._on_basis_for(oracle.reference)
+            if other.basis in (Basis.REFERENCE, self.basis) or not other.basis.can_judge:
+                raise
+            return other.judge(inputs, cotangents, extra)
         if fault or self.has_oracle or self.contract == "surrogate":
             return fault
-        return contradiction(oracle.reference, self.dtypes[0])
+        return contradiction(oracle.reference, self.tolerance_for(inputs))
 
-    def through(self, wrap: Callable[[Function], Function]) -> "Subject":
-        """The implementation alone, wrapped."""
-        wrapped = replace(self, function=wrap(self.function))
+    def through(self, function: Callee) -> "Subject":
+        """With a wrapper of the implementation in its place."""
+        wrapped = replace(self, function=function)
         vars(wrapped)["usual"] = self.usual
         return wrapped
 
+    def _on_basis_for(self, reference: Reference) -> "Subject":
+        with in_implementation("backward"):
+            basis = basis_for(self.function, reference, self.contract)
+        if basis is Basis.OWN_FORWARD:
+            own = own_reference(self.function, widens=False)
+            return replace(self, basis=basis, reference=own, has_oracle=False)
+        return replace(self, basis=basis)
 
-def map_cotangents(change: Callable[[Tensor], Tensor], cotangents: Cotangents) -> Cotangents:
-    return tuple(None if cotangent is None else change(cotangent) for cotangent in cotangents)
+    def _reference_on(self, inputs: Inputs, cotangents: Cotangents | None = None) -> Reference:
+        widens = self.basis is not Basis.NARROW_REFERENCE
+        with in_definition("the reference"):
+            return Reference(self.reference, inputs, inputs.seed, cotangents, widens)
+
+    def _allowances(self, reference: Reference, extra: ExtraTolerance) -> list[float]:
+        declared = self.tolerance_for(reference.inputs)
+        if extra == NO_EXTRA_TOLERANCE and not declared:
+            return []
+        shares = [extra.of_usual_values] * len(reference.evaluation.outputs)
+        shares += [extra.of_usual_gradients] * len(reference.inputs.variables)
+        # The number of results may depend on the shape.
+        usual_sizes = (
+            self._usual_sizes if len(self.usual.answer) == len(shares) else [0.0] * len(shares)
+        )
+        return [
+            max(max(extra.relative, declared) * largest(true), max(share, declared) * usual)
+            for true, usual, share in zip(reference.answer, usual_sizes, shares, strict=True)
+        ]

@@ -7,10 +7,12 @@ from dataclasses import dataclass
 import torch
 
 from gradmark.correctness.oracle import Mismatch
+from gradmark.model.declarations import DeclarationError
 from gradmark.model.errors import describe_exception
 from gradmark.model.findings import Severity
 from gradmark.model.shapes import Shape
-from gradmark.tensors.inputs import Cotangents, Inputs
+from gradmark.tensors.calls import Cotangents
+from gradmark.tensors.inputs import Inputs
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,10 @@ class NoEvidenceError(Exception):
     """The input is outside the op's domain, or the reference cannot be trusted on it."""
 
 
+class OtherDrawsError(NoEvidenceError):
+    """A random op and its reference draw other numbers, so their results cannot be compared."""
+
+
 class RaisedError(Exception):
     """The implementation raised. Its exception is the cause of this one."""
 
@@ -64,7 +70,7 @@ def in_definition(culprit: str) -> Iterator[None]:
     """Around the op's `inputs` and `reference`."""
     try:
         yield
-    except NoEvidenceError:
+    except (NoEvidenceError, DeclarationError):
         raise
     except Exception as error:
         raise NoEvidenceError(f"{culprit} raised {describe_exception(error)}") from error

@@ -2,7 +2,6 @@
 
 from torch import Tensor
 
-from gradmark.correctness.checker.subject import Subject
 from gradmark.correctness.checker.trial import Fault, Trial
 from gradmark.correctness.oracle import Mismatch
 from gradmark.model.dtypes import dtype_name
@@ -12,16 +11,14 @@ from gradmark.tensors.inputs import Inputs
 MAX_SHOWN = 12  # elements of one tensor
 
 
-def write_up(
-    subject: Subject, trial: Trial, fault: Fault, smallest: Fault, cause: str | None
-) -> str:
-    lines = [f"{setting(trial, fault.inputs)}, {_what(subject, fault)}."]
+def write_up(trial: Trial, fault: Fault, smallest: Fault, cause: str | None) -> str:
+    lines = [f"{setting(trial, fault.inputs)}, {fault.what}."]
     if cause:
         lines.append(f"Likely cause: {cause}.")
     if trial.shrinks:
-        again = "" if smallest is fault else f", where {_what(subject, smallest)}"
+        again = "" if smallest is fault else f", where {smallest.what}"
         lines.append(f"Smallest failing input found: {_size(smallest.inputs)}{again}")
-        lines += [f"  {name} = {text}" for name, text in _values(subject, smallest).items() if text]
+        lines += [f"  {name} = {text}" for name, text in _values(smallest).items() if text]
     return "\n".join(lines)
 
 
@@ -30,16 +27,17 @@ def setting(trial: Trial, inputs: Inputs) -> str:
 
 
 def _size(inputs: Inputs) -> str:
-    shape = tuple(inputs.variables[0].shape) if inputs.shape is None else inputs.shape
+    shape = inputs.shape
+    if shape is None:
+        shape = next(
+            (tuple(x.shape) for x in (*inputs.variables, *inputs.leaves) if isinstance(x, Tensor)),
+            (),
+        )
     return f"{shape_text(shape)} {dtype_name(inputs.dtype)}"
 
 
-def _what(subject: Subject, fault: Fault) -> str:
-    return fault.what if isinstance(fault.what, str) else fault.what.describe(subject.name_of)
-
-
-def _values(subject: Subject, fault: Fault) -> dict[str, str | None]:
-    values = {subject.name_of(index): value for index, value in enumerate(fault.inputs.arguments)}
+def _values(fault: Fault) -> dict[str, str | None]:
+    values = {fault.inputs.name_of(index): value for index, value in enumerate(fault.inputs.leaves)}
     for index, cotangent in enumerate(fault.cotangents):
         values[f"grad_output {index}" if len(fault.cotangents) > 1 else "grad_output"] = cotangent
     if isinstance(fault.what, Mismatch):

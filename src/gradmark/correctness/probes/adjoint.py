@@ -13,35 +13,35 @@ from gradmark.correctness.checker.subject import Subject
 from gradmark.correctness.checker.trial import Fault, NoEvidenceError, Trial, in_implementation
 from gradmark.correctness.probes.kinks import DERIVATIONS
 from gradmark.correctness.reference import Reference
-from gradmark.model.op import Function
-from gradmark.tensors.inputs import (
+from gradmark.tensors.calls import (
     Cotangents,
-    Inputs,
-    as_outputs,
     call_forward,
     fresh_cotangents,
-    is_floating,
     make_cotangents,
     pull_back,
-    seed_everything,
+    seed_forward,
 )
+from gradmark.tensors.inputs import Callee, Inputs
+from gradmark.tensors.leaves import is_floating
 from gradmark.tensors.transpose import linear_transpose
 
-Push = Callable[[Function, Inputs, Cotangents], Sequence[Tensor | None]]
+Push = Callable[[Callee, Inputs, Cotangents], Sequence[Tensor | None]]
 _CAUSE = "the JVP and the VJP are different maps, as when each breaks ties in its own way"
 
 
-def _by_forward_mode(function: Function, inputs: Inputs, tangents: Cotangents) -> Cotangents:
+def _by_forward_mode(function: Callee, inputs: Inputs, tangents: Cotangents) -> Cotangents:
     arguments = inputs.fresh()
     with forward_ad.dual_level():
         for position, tangent in zip(inputs.differentiated, tangents, strict=True):
             primal = arguments[position].detach().contiguous()
-            arguments[position] = forward_ad.make_dual(primal, tangent.to(primal))  # type: ignore[union-attr]
-        seed_everything(inputs.seed + 2)
-        return tuple(forward_ad.unpack_dual(y).tangent for y in as_outputs(function(*arguments)))
+            arguments[position] = forward_ad.make_dual(primal, tangent.to(primal, copy=True))  # type: ignore[union-attr]
+        seed_forward(inputs)
+        return tuple(
+            forward_ad.unpack_dual(y).tangent for y in inputs.apply(function, arguments).tensors
+        )
 
 
-def _by_transposing(function: Function, inputs: Inputs, tangents: Cotangents) -> Cotangents:
+def _by_transposing(function: Callee, inputs: Inputs, tangents: Cotangents) -> Cotangents:
     call = call_forward(function, inputs)
     ends = [output for output in call.outputs if is_floating(output)]
 
@@ -62,12 +62,14 @@ def _products(first: Sequence[Tensor | None], second: Sequence[Tensor | None]) -
     return torch.cat([torch.zeros(1), *terms])
 
 
-def _gap(push: Push, function: Function, inputs: Inputs, cotangents: Cotangents) -> str | None:
+def _gap(
+    push: Push, function: Callee, inputs: Inputs, cotangents: Cotangents, least: float
+) -> str | None:
     tangents = make_cotangents(inputs.variables, inputs.dtype, inputs.seed + 7)
     left = _products(push(function, inputs, tangents), cotangents)
     right = _products(call_forward(function, inputs).finish(cotangents).gradients, tangents)
     size = float(left.norm() + right.norm() + 1e-6 * _products(cotangents, cotangents).sum().sqrt())
-    allowed = max(1e-5, 1e4 * torch.finfo(inputs.dtype).eps) * size
+    allowed = max(least, 1e4 * torch.finfo(inputs.coarsest_dtype).eps) * size
     if not abs(float(left.sum() - right.sum())) > allowed:
         return None
     return f"⟨Jt, g⟩ is {float(left.sum()):.6g}, and ⟨t, Jᵀg⟩ is {float(right.sum()):.6g}"
@@ -83,8 +85,11 @@ def trials(subject: Subject) -> Iterator[Trial]:
     def run(push: Push, derive: Callable[[Inputs], Inputs], inputs: Inputs) -> Fault | None:
         inputs = derive(inputs)
         cotangents = cotangents_for(inputs)
+        least = max(
+            1e-5, 4 * subject.tolerance_for(inputs), 1e3 * torch.finfo(subject.usual.precision).eps
+        )
         with in_implementation("forward mode" if push is _by_forward_mode else "a second backward"):
-            gap = _gap(push, subject.function, inputs, cotangents)
+            gap = _gap(push, subject.function, inputs, cotangents, least)
         return Fault(gap, inputs, cotangents) if gap else None
 
     def by_differences(inputs: Inputs) -> Fault | None:
@@ -92,9 +97,12 @@ def trials(subject: Subject) -> Iterator[Trial]:
         tied = DERIVATIONS["ties in the constants too"](inputs).with_variables(inputs.variables)
         cotangents = cotangents_for(tied)
         with in_implementation("forward"):
-            return contradiction(Reference(subject.function, tied, inputs.seed, cotangents))
+            return contradiction(
+                Reference(subject.function, tied, inputs.seed, cotangents),
+                subject.tolerance_for(inputs),
+            )
 
-    if subject.contract == "surrogate":
+    if subject.contract == "surrogate" or not subject.usual.inputs.differentiated:
         return  # its backward need not be linear, nor have anything to do with its forward
     derivations = {"": lambda inputs: inputs}
     derivations |= {name: DERIVATIONS[name] for name in ("two-way ties", "multiples of 1/2")}
@@ -102,6 +110,6 @@ def trials(subject: Subject) -> Iterator[Trial]:
         for label, derive in derivations.items():
             yield Trial(label, partial(run, push, derive), "warning", _CAUSE, may_refuse=True)
     usual = subject.usual.inputs
-    has_constants = sum(map(is_floating, usual.arguments)) > len(usual.variables)
+    has_constants = sum(map(is_floating, usual.leaves)) > len(usual.variables)
     if has_constants and usual.dtype == torch.float64 and usual.device.type == "cpu":
         yield Trial("ties in the constants", by_differences, cause=_CAUSE, may_refuse=True)

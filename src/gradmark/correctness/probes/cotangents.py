@@ -6,9 +6,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from gradmark.correctness.checker.subject import Subject, map_cotangents
+from gradmark.correctness.checker.subject import Subject
 from gradmark.correctness.checker.trial import Fault, Trial
+from gradmark.tensors.calls import map_cotangents
 from gradmark.tensors.inputs import Inputs
+from gradmark.tensors.leaves import coarsest
 
 _NOT_LINEAR = "backward is not linear in grad_output: it clips, thresholds or takes abs"
 
@@ -31,7 +33,11 @@ def trials(subject: Subject) -> Iterator[Trial]:
         cotangents = enumerate(subject.cotangents(inputs))
         return subject.judge(inputs, tuple(g if i == kept else None for i, g in cotangents))
 
-    is_half = subject.dtypes[0].itemsize == 2
+    outputs = (x.dtype for x in subject.usual.evaluation.outputs)
+    is_half = (
+        coarsest([subject.usual.inputs.coarsest_dtype, subject.usual.precision, *outputs]).itemsize
+        <= 2
+    )
     for factor in (-1.0, 16.0) if is_half else (-1.0, 1e3, -1e8, 1e-4, 1e-12):
         scale = partial(torch.mul, other=factor)
         yield Trial(f"grad_output times {factor:g}", partial(changed, scale), cause=_NOT_LINEAR)
@@ -40,4 +46,6 @@ def trials(subject: Subject) -> Iterator[Trial]:
     floating = [index for index, g in enumerate(subject.usual.cotangents) if g is not None]
     for index in floating if len(floating) > 1 else ():
         cause = "backward mishandles an output that gets no gradient"
-        yield Trial(f"only output {index} used", partial(alone, index), cause=cause)
+        yield Trial(
+            f"only {subject.usual.results.names[index]} used", partial(alone, index), cause=cause
+        )

@@ -12,7 +12,8 @@ from gradmark.correctness.checker.subject import ExtraTolerance, Subject
 from gradmark.correctness.checker.trial import Fault, NoEvidenceError, Trial
 from gradmark.correctness.probes.scales import is_non_finite
 from gradmark.model.findings import Severity
-from gradmark.tensors.inputs import Inputs, is_floating
+from gradmark.tensors.inputs import Inputs
+from gradmark.tensors.leaves import is_floating
 
 
 def _some_zeros(values: Tensor) -> Tensor:
@@ -33,12 +34,14 @@ def repeated(ways: int, values: Tensor) -> Tensor:
 
 
 def _equal_to_the_first(inputs: Inputs) -> Inputs:
+    if not inputs.variables:
+        raise NoEvidenceError("no input gets a gradient")
     first, *others = inputs.variables
     if not any(other.shape == first.shape for other in others):
         raise NoEvidenceError("no two inputs have one shape")
     chosen = (torch.arange(first.numel()) % 2 == 0).view(first.shape)
     return inputs.map_variables(
-        lambda x: torch.where(chosen, first, x) if x.shape == first.shape else x
+        lambda x: torch.where(chosen, first.to(x.dtype), x) if x.shape == first.shape else x
     )
 
 
@@ -72,7 +75,7 @@ def trials(subject: Subject) -> Iterator[Trial]:
     if subject.contract != "exact":
         cause = f"its choice at a tie or a kink is not the reference's, as {subject.contract} asks"
     inputs = subject.usual.inputs
-    has_constants = sum(map(is_floating, inputs.arguments)) > len(inputs.variables)
+    has_constants = sum(map(is_floating, inputs.leaves)) > len(inputs.variables)
     for label, derive in DERIVATIONS.items():
         if has_constants or "constants" not in label:
             severity: Severity = "warning" if label == "all zeros" else "error"

@@ -1,14 +1,21 @@
 """The same values in other memory layouts must give the same results."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradmark.correctness.checker.subject import Subject, map_cotangents
-from gradmark.correctness.checker.trial import Fault, NoEvidenceError, Trial
-from gradmark.tensors.inputs import Inputs
+from gradmark.correctness.checker.differences import contradiction
+from gradmark.correctness.checker.subject import Subject
+from gradmark.correctness.checker.trial import Fault, NoEvidenceError, Trial, in_implementation
+from gradmark.correctness.randomness import Basis
+from gradmark.correctness.reference import Reference, own_reference
+from gradmark.tensors.calls import map_cotangents
+from gradmark.tensors.inputs import Inputs, OnLeaves
+from gradmark.tensors.results import Results
 
 Layout = Callable[[Tensor], Tensor]
 
@@ -43,15 +50,42 @@ _LAYOUTS = {"transposed": _transposed, "sliced": _sliced, "padded": _padded, "ex
 
 def trials(subject: Subject) -> Iterator[Trial]:
     def of_inputs(layout: Layout, positions: list[int], inputs: Inputs) -> Fault | None:
-        plain = inputs
-        for position in positions:
-            inputs = inputs.with_argument(position, layout(inputs.arguments[position]))
-            plain = plain.with_argument(position, inputs.arguments[position].contiguous())
+        # No caller can hand over repeated rows to be written to.
+        unwritable = inputs.writable if layout is _expanded else ()
+        positions = [position for position in positions if position not in unwritable]
+        # A new layout takes a leaf out of the buffer that it shared.
+        kept = tuple(group for group in inputs.shared if group.views.keys().isdisjoint(positions))
+        laid_out = {i: inputs.in_layout(i, layout, inputs.leaves[i]) for i in positions}
+        strided = replace(inputs, shared=kept).with_leaves(laid_out)
+        plain = strided.with_leaves({i: x.contiguous() for i, x in laid_out.items()})
         oracle = subject.oracle(plain)
-        fault = subject.compare(oracle, subject.forward(inputs))
+        fault = subject.compare(oracle, subject.forward(strided))
+        if fault and oracle.reference.is_random:
+            return by_its_own_forward(layout, positions, plain)
         if fault and subject.compare(oracle, subject.forward(plain)):
             raise NoEvidenceError("the values are to blame, not their layout")
         return fault
+
+    def by_its_own_forward(layout: Layout, positions: list[int], plain: Inputs) -> Fault | None:
+        """Random numbers are drawn in the order of memory, so a layout changes the values."""
+
+        def call(inputs: Inputs, leaves: Sequence[Any]) -> Results:
+            laid_out = [
+                inputs.in_layout(i, layout, x) if i in positions else x
+                for i, x in enumerate(leaves)
+            ]
+            return inputs.apply(subject.function, laid_out)
+
+        if subject.contract == "surrogate" or subject.basis is Basis.REFERENCE_GRADIENT:
+            raise NoEvidenceError("its gradient need not be the derivative of its forward")
+        with in_implementation("backward"):
+            own = Reference(own_reference(OnLeaves(call), widens=False), plain, plain.seed)
+        gradients = own.answer[len(own.evaluation.outputs) :]
+        return (
+            contradiction(own, subject.tolerance_for(plain))
+            if any(map(Tensor.any, gradients))
+            else None
+        )
 
     def of_cotangents(layout: Layout, inputs: Inputs) -> Fault | None:
         strided = map_cotangents(layout, subject.cotangents(inputs))
@@ -61,8 +95,9 @@ def trials(subject: Subject) -> Iterator[Trial]:
             raise NoEvidenceError("the values are to blame, not their layout")
         return fault
 
-    arguments = subject.usual.inputs.arguments
-    tensors = [position for position, value in enumerate(arguments) if isinstance(value, Tensor)]
+    # A module's own tensors are always dense.
+    usual = subject.usual.inputs
+    tensors = [i for i in usual.positions_of("plain") if isinstance(usual.leaves[i], Tensor)]
     cause = "it reads memory as if the input were contiguous"
     for name, layout in _LAYOUTS.items():
         yield Trial(f"{name} inputs", partial(of_inputs, layout, tensors), cause=cause)

@@ -1,56 +1,62 @@
 """Nothing that the caller holds may change: inputs, outputs, cotangents, or what was saved."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator
 
 import torch
-from torch import Tensor
 
 from gradmark.correctness.checker.subject import Subject
-from gradmark.correctness.checker.trial import Fault, RaisedError, Trial, in_implementation
-from gradmark.tensors.inputs import Inputs, call_forward, fresh_cotangents, pull_back
-
-
-def first_changed(before: Sequence[Any], after: Sequence[Any]) -> int | None:
-    for index, (old, new) in enumerate(zip(before, after, strict=True)):
-        if isinstance(old, Tensor):
-            old, new = (
-                old.detach().to_dense().cpu().double(),
-                new.detach().to_dense().cpu().double(),
-            )
-            if old.shape != new.shape or not torch.allclose(old, new, 0, 0, equal_nan=True):
-                return index
-    return None
+from gradmark.correctness.checker.trial import (
+    Fault,
+    NoEvidenceError,
+    RaisedError,
+    Trial,
+    in_implementation,
+)
+from gradmark.correctness.overwrites import finish_watched
+from gradmark.correctness.reference import largest
+from gradmark.tensors.inputs import Inputs
+from gradmark.tensors.leaves import coarsest, have_equal_values, is_floating
 
 
 def trials(subject: Subject) -> Iterator[Trial]:
     def snapshots(inputs: Inputs) -> Fault | None:
-        cotangents = subject.cotangents(inputs)
-        call = subject.forward(inputs)
-        if (index := first_changed(inputs.arguments, call.arguments)) is not None:
-            wide = inputs.for_reference()
-            intended = first_changed(
-                wide.arguments, call_forward(subject.reference, wide).arguments
-            )
-            if intended != index or not subject.has_oracle:
-                return Fault(f"forward overwrites {subject.name_of(index)}", inputs)
-        arguments = [x.detach().clone() if isinstance(x, Tensor) else x for x in call.arguments]
-        outputs = [output.detach().clone() for output in call.outputs]
-        seeds = fresh_cotangents(cotangents, call.outputs)
+        cotangents, call = subject.cotangents(inputs), subject.forward(inputs)
         with in_implementation("backward"):
-            pull_back(call.outputs, call.variables, seeds)
-        if first_changed(cotangents, seeds) is not None:
-            return Fault("backward overwrites grad_output, which other nodes may share", inputs)
-        if (index := first_changed(arguments, call.arguments)) is not None:
-            return Fault(f"backward overwrites {subject.name_of(index)}", inputs)
-        if (index := first_changed(outputs, call.outputs)) is not None:
-            return Fault(f"backward overwrites output {index}", inputs)
+            _, overwritten = finish_watched(call, cotangents)
+        return Fault(overwritten, inputs) if overwritten else None
+
+    def buffers(inputs: Inputs) -> Fault | None:
+        reference, call = subject.oracle(inputs).reference, subject.forward(inputs)
+        for position in inputs.positions_of("buffer"):
+            before = inputs.leaves[position]
+            # A counter of batches is bookkeeping, which a functional form leaves out.
+            if not before.is_floating_point() or reference.is_random:
+                continue
+            expected = reference.final_leaves.get(position, before).double()
+            actual = call.leaves[position].cpu().double()
+            rounding = (
+                4
+                * torch.finfo(coarsest([before.dtype, reference.precision])).eps
+                * largest(expected)
+            )
+            # Of the update, which may have come from half-precision activations.
+            share = max(
+                1e-3, 4 * torch.finfo(inputs.coarsest_dtype).eps, subject.tolerance_for(inputs)
+            )
+            if actual.shape != expected.shape or largest(
+                actual - expected
+            ) > rounding + share * largest(expected - before):
+                name = inputs.name_of(position)
+                return Fault(f"forward leaves other values in {name} than the reference", inputs)
         return None
 
     def twice(inputs: Inputs) -> Fault | None:
         oracle, call = subject.oracle(inputs), subject.forward(inputs)
+        before = {i: call.leaves[i].clone() for i in inputs.writable if is_floating(call.leaves[i])}
         with in_implementation("backward"):
             call.finish(oracle.reference.cotangents, retain_graph=True)
+        if not all(have_equal_values(old, call.leaves[i]) for i, old in before.items()):
+            raise NoEvidenceError("backward works in an input, as it is allowed to")
         try:
             return subject.compare(oracle, call)
         except RaisedError as raised:
@@ -59,5 +65,9 @@ def trials(subject: Subject) -> Iterator[Trial]:
             return Fault("the second raises, because a saved tensor has changed", inputs)
 
     yield Trial("", snapshots, cause="an in-place operation on a tensor that it does not own")
+    if subject.has_oracle and subject.usual.inputs.positions_of("buffer"):
+        yield Trial(
+            "", buffers, "warning", "running statistics are updated in another way, or not at all"
+        )
     cause = "backward overwrites what forward saved"
     yield Trial("backward run twice", twice, cause=cause, may_refuse=True)

@@ -11,6 +11,7 @@ from gradmark.correctness.checker.subject import ExtraTolerance, Subject
 from gradmark.correctness.checker.trial import Fault, NoEvidenceError, Trial
 from gradmark.correctness.oracle import Mismatch
 from gradmark.tensors.inputs import Inputs
+from gradmark.tensors.leaves import coarsest
 
 _OVERFLOW = "an intermediate overflows or cancels, which the reference avoids in the same dtype"
 
@@ -24,11 +25,13 @@ def is_non_finite(fault: Fault) -> bool:
 
 def trials(subject: Subject) -> Iterator[Trial]:
     """In the most precise dtype, where rounding cannot be mistaken for a wrong formula."""
-    is_double = subject.dtypes[0] == torch.float64
+    is_double = (
+        coarsest([subject.usual.inputs.coarsest_dtype, subject.usual.precision]) == torch.float64
+    )
 
     def run(factor: float, positions: tuple[int, ...], inputs: Inputs) -> Fault | None:
         for position in positions:
-            inputs = inputs.with_argument(position, inputs.arguments[position] * factor)
+            inputs = inputs.with_leaf(position, inputs.leaves[position] * factor)
         # Room for a series that is cut short, and for a guard such as 1e-12 in a denominator.
         extra = ExtraTolerance(1e-6, 1e-7, 1e-7) if is_double else ExtraTolerance(1e-3, 1e-4, 1e-4)
         fault = subject.judge(inputs, extra=extra)
@@ -53,10 +56,10 @@ def stability_trials(subject: Subject) -> Iterator[Trial]:
 
     def run(factor: float, shift: float, moved: tuple[int, ...], inputs: Inputs) -> Fault | None:
         for position in moved:
-            values = inputs.arguments[position]
+            values = inputs.leaves[position]
             if shift < 0 and (values >= 0).all():
                 raise NoEvidenceError("an input that is never negative may have that as its domain")
-            inputs = inputs.with_argument(position, values * factor + shift)
+            inputs = inputs.with_leaf(position, values * factor + shift)
         # A gradient that saturates keeps the rounding of its terms, which grow with the inputs.
         extra = ExtraTolerance(
             1e-2, 1e-4 * min(factor, 1), max(1e-2, 1e-4 * factor**2, 1e-5 * shift)
@@ -72,7 +75,7 @@ def stability_trials(subject: Subject) -> Iterator[Trial]:
             raise NoEvidenceError("the reference fails in this dtype too")
         return fault and replace(fault, cause=_OVERFLOW)
 
-    if dtype.itemsize == 2:
+    if dtype.itemsize == 2 or not subject.usual.inputs.differentiated:
         return
     every = subject.usual.inputs.differentiated
     for factor in (30, 100, 1e3, 1e-3, 1e-6):

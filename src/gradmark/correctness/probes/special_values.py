@@ -7,8 +7,9 @@ from functools import partial
 from torch import Tensor
 
 from gradmark.correctness.checker.subject import Subject
-from gradmark.correctness.checker.trial import Fault, NoEvidenceError, Trial
+from gradmark.correctness.checker.trial import Fault, NoEvidenceError, Trial, in_implementation
 from gradmark.correctness.oracle import Mismatch
+from gradmark.correctness.randomness import draw_alike
 from gradmark.correctness.reference import Reference, flatten, largest
 from gradmark.tensors.inputs import Inputs
 
@@ -20,6 +21,9 @@ def trials(subject: Subject) -> Iterator[Trial]:
         reference = subject.oracle(inputs).reference
         unrelated = _unrelated(reference, position, special)
         spoilt = _planted(inputs, position, special)
+        with in_implementation("forward"):
+            if reference.is_random and not draw_alike(subject.function, reference):
+                raise NoEvidenceError("other draws relate other elements")
         clean = flatten(subject.evaluate(inputs, reference.cotangents), inputs)
         actual = flatten(subject.evaluate(spoilt, reference.cotangents), inputs)
         outputs = len(reference.evaluation.outputs)
@@ -33,27 +37,28 @@ def trials(subject: Subject) -> Iterator[Trial]:
                 )
                 is_gradient = index >= outputs
                 place = inputs.differentiated[index - outputs] if is_gradient else index
-                return Fault(Mismatch(is_gradient, place, text), spoilt)
+                name = inputs.name_of(place) if is_gradient else reference.results.names[index]
+                return Fault(Mismatch(is_gradient, place, name, text), spoilt)
         return None
 
     inputs = subject.usual.inputs
     for position in inputs.differentiated[:3]:
-        for special in (math.nan, math.inf, -math.inf) if inputs.arguments[position].ndim else ():
+        for special in (math.nan, math.inf, -math.inf) if inputs.leaves[position].ndim else ():
             label = f"one {special} in {subject.name_of(position)}"
             yield Trial(label, partial(run, position, special), "warning", _CAUSE, may_refuse=True)
 
 
 def _planted(inputs: Inputs, position: int, special: float) -> Inputs:
-    values = inputs.arguments[position].clone()
+    values = inputs.leaves[position].clone()
     if not values.numel():
         raise NoEvidenceError("there is nowhere to put it")
     values[tuple(size // 2 for size in values.shape)] = special
-    return inputs.with_argument(position, values)
+    return inputs.with_leaf(position, values)
 
 
 def _unrelated(reference: Reference, position: int, special: float) -> list[Tensor]:
     """For each tensor of the answer, the elements that the reference shows to be in other rows."""
-    far = 100 * (largest(reference.wide.arguments[position]) or 1)
+    far = 100 * (largest(reference.wide.leaves[position]) or 1)
     touched = [~each.isfinite() for each in reference.answer]
     for value in (special, math.nan, far, -far):
         answer = reference.at(_planted(reference.wide, position, value))

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from gradmark.correctness.checker.subject import Subject
 from gradmark.correctness.checker.trial import Fault, NoEvidenceError, Trial, in_implementation
-from gradmark.correctness.probes.mutation import first_changed
-from gradmark.tensors.inputs import Inputs, as_outputs, seed_everything
+from gradmark.tensors.calls import seed_forward
+from gradmark.tensors.inputs import Inputs
+from gradmark.tensors.leaves import have_equal_values
 
 
 def trials(subject: Subject) -> Iterator[Trial]:
@@ -22,9 +23,13 @@ def trials(subject: Subject) -> Iterator[Trial]:
     def results_survive(inputs: Inputs) -> Fault | None:
         other = subject.another(inputs)
         gradients = subject.evaluate(inputs, subject.cotangents(inputs)).gradients
-        kept = [None if each is None else each.clone() for each in gradients]
+        kept = [None if each is None else each.to_dense().clone() for each in gradients]
         subject.evaluate(other, subject.cotangents(other))
-        if first_changed(kept, gradients) is None:
+        pairs = zip(kept, gradients, strict=True)
+        if all(
+            a is None or b is None or have_equal_values(a.to_dense(), b.to_dense())
+            for a, b in pairs
+        ):
             return None
         return Fault("a gradient that was returned earlier changes", inputs)
 
@@ -33,7 +38,9 @@ def trials(subject: Subject) -> Iterator[Trial]:
         oracle, call = subject.oracle(other), subject.forward(inputs)
         with in_implementation("backward"):
             call.finish(subject.cotangents(inputs))
-        for tensor, values in zip(call.arguments, other.arguments, strict=True):
+        if len(call.leaves) != len(other.leaves) or inputs.shared:
+            raise NoEvidenceError("the other inputs differ in number, or overlap")
+        for tensor, values in zip(call.leaves, other.leaves, strict=True):
             if isinstance(tensor, Tensor) and tensor.shape == values.shape:
                 if 0 in tensor.stride():
                     raise NoEvidenceError("an expanded tensor cannot be refilled")
@@ -41,10 +48,10 @@ def trials(subject: Subject) -> Iterator[Trial]:
                     tensor.copy_(values)
             elif isinstance(tensor, Tensor) or repr(tensor) != repr(values):
                 raise NoEvidenceError("the other inputs differ in more than their values")
-        seed_everything(other.seed + 2)
-        with in_implementation("forward"):
-            outputs = as_outputs(subject.function(*call.arguments))
-        return subject.compare(oracle, replace(call, outputs=outputs))
+        seed_forward(other)
+        with in_implementation("forward"), torch.set_grad_enabled(not other.is_inference):
+            results = other.with_writable(call.written).apply(subject.function, call.leaves)
+        return subject.compare(oracle, replace(call, results=results))
 
     cause = "calls share state, such as a global, a class attribute or a reused buffer"
     yield Trial("another forward before backward", interleaved, cause=cause)

@@ -1,15 +1,15 @@
 """Each gradient must be right whichever other inputs require one."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import torch
-
 from gradmark.correctness.checker.subject import Subject
 from gradmark.correctness.checker.trial import Fault, Trial
-from gradmark.tensors.inputs import Evaluation, Inputs
+from gradmark.tensors.calls import Evaluation
+from gradmark.tensors.inputs import Inputs, OnLeaves
+from gradmark.tensors.results import Results
 
 MAX_VARIED = 8
 
@@ -17,12 +17,12 @@ MAX_VARIED = 8
 def trials(subject: Subject) -> Iterator[Trial]:
     every = subject.usual.inputs.differentiated
 
-    def with_every_gradient(*arguments: Any) -> Any:
+    def with_every_gradient(inputs: Inputs, leaves: Sequence[Any]) -> Results:
         for position in every:
-            arguments[position].requires_grad_()
-        return subject.reference(*arguments)
+            leaves[position].requires_grad_()
+        return inputs.apply(subject.reference, leaves)
 
-    full = replace(subject, reference=with_every_gradient)
+    full = replace(subject, reference=OnLeaves(with_every_gradient))
 
     def only(subset: tuple[int, ...], inputs: Inputs) -> Fault | None:
         inputs = replace(inputs, differentiated=subset)
@@ -30,8 +30,8 @@ def trials(subject: Subject) -> Iterator[Trial]:
 
     def none(inputs: Inputs) -> Fault | None:
         oracle = subject.oracle(inputs)
-        call = subject.through(torch.no_grad()).forward(replace(inputs, differentiated=()))
-        if malformed := oracle.malformed(call.outputs):
+        call = subject.forward(replace(inputs, is_inference=True))
+        if malformed := oracle.malformed(call.results):
             return Fault(malformed[0], inputs)
         gradients = oracle.reference.evaluation.gradients
         return subject.compare_results(oracle, Evaluation(call.outputs, gradients))

@@ -1,6 +1,7 @@
 """vmap, torch.func.grad and torch.compile must change nothing, or else raise."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,15 +11,10 @@ from torch import Tensor
 from gradmark.correctness.checker.subject import Subject
 from gradmark.correctness.checker.trial import Fault, NoEvidenceError, Trial, in_implementation
 from gradmark.correctness.probes.agreement import SHORT_ROWS
-from gradmark.model.op import Function
 from gradmark.model.shapes import Shape
-from gradmark.tensors.inputs import (
-    Evaluation,
-    Inputs,
-    as_outputs,
-    fresh_cotangents,
-    seed_everything,
-)
+from gradmark.tensors.calls import Evaluation, fresh_cotangents, seed_forward
+from gradmark.tensors.inputs import Inputs, OnLeaves
+from gradmark.tensors.results import Results
 
 
 def trials(subject: Subject) -> Iterator[Trial]:
@@ -26,34 +22,39 @@ def trials(subject: Subject) -> Iterator[Trial]:
         """The inputs are the middle one of a batch of three."""
         neighbours = subject.another(inputs).fresh()
         batched = inputs.differentiated
-        if any(neighbours[each].shape != inputs.arguments[each].shape for each in batched):
+        if any(neighbours[each].shape != inputs.leaves[each].shape for each in batched):
             raise NoEvidenceError("the inputs' shapes are random")
         dims = tuple(dim if each in batched else None for each in range(len(neighbours)))
 
-        def in_a_batch(function: Function) -> Function:
-            def call(*arguments: Any) -> tuple[Tensor, ...]:
-                stacked = [
-                    value if at is None else torch.stack([other, value, other], at)
-                    for value, other, at in zip(arguments, neighbours, dims, strict=True)
-                ]
-                return tuple(each[1] for each in as_outputs(torch.vmap(function, dims)(*stacked)))
+        def in_a_batch(inputs: Inputs, leaves: Sequence[Any]) -> Results:
+            found = []
 
-            return call
+            def one(*leaves: Any) -> tuple[Tensor, ...]:
+                found.append(inputs.apply(subject.function, leaves))
+                return found[0].tensors
 
-        return subject.compare(subject.oracle(inputs), subject.through(in_a_batch).forward(inputs))
+            stacked = [
+                value if at is None else torch.stack([other, value, other], at)
+                for value, other, at in zip(leaves, neighbours, dims, strict=True)
+            ]
+            outputs = torch.vmap(one, dims)(*stacked)
+            return replace(found[0], tensors=tuple(each[1] for each in outputs))
+
+        call = subject.through(OnLeaves(in_a_batch)).forward(inputs)
+        return subject.compare(subject.oracle(inputs), call)
 
     def functional(inputs: Inputs) -> Fault | None:
-        oracle, arguments = subject.oracle(inputs), inputs.fresh()
+        oracle, leaves = subject.oracle(inputs), inputs.fresh()
 
-        def loss(*arguments: Any) -> tuple[Tensor, tuple[Tensor, ...]]:
-            outputs = as_outputs(subject.function(*arguments))
+        def loss(*leaves: Any) -> tuple[Tensor, tuple[Tensor, ...]]:
+            outputs = inputs.apply(subject.function, leaves).tensors
             seeds = fresh_cotangents(oracle.reference.cotangents, outputs)
             terms = [(y * g).sum() for y, g in zip(outputs, seeds, strict=True) if g is not None]
             return torch.stack(terms).sum(), outputs
 
-        seed_everything(inputs.seed + 2)
+        seed_forward(inputs)
         with in_implementation("torch.func.grad"):
-            gradients, outputs = torch.func.grad(loss, inputs.differentiated, True)(*arguments)
+            gradients, outputs = torch.func.grad(loss, inputs.differentiated, True)(*leaves)
         return subject.compare_results(oracle, Evaluation(outputs, gradients))
 
     cause = "its vmap rule mixes up the batch dimension with another"
@@ -70,8 +71,10 @@ def compile_trials(subject: Subject) -> Iterator[Trial]:
         from torch._inductor import config
 
         torch.compiler.reset()
+        assert not isinstance(subject.function, OnLeaves)
+        compiled = torch.compile(subject.function)
         with config.patch(fallback_random=True):  # the same draws as eager
-            return subject.compare(oracle, subject.through(torch.compile).forward(inputs))
+            return subject.compare(oracle, subject.through(compiled).forward(inputs))
 
     cause = "the compiler changes the result, or the code takes another path while it is traced"
     dtype = torch.float32 if torch.float32 in subject.dtypes else subject.dtypes[0]

@@ -2,7 +2,7 @@
 
 from gradmark.measure.clocks.host import time_on_host
 from gradmark.measure.memory.heap import count_heap
-from gradmark.measure.passes import Passes, Sample
+from gradmark.measure.passes import Passes, Prepare, Sample
 from gradmark.model.environment import Facts
 from gradmark.model.records import MemoryUse
 
@@ -28,5 +28,5 @@ class Cpu:
     def time(self, passes: Passes) -> Sample:
         return time_on_host(passes)
 
-    def count_memory(self, passes: Passes) -> MemoryUse | None:
-        return count_heap(passes)
+    def count_memory(self, prepare: Prepare) -> MemoryUse | None:
+        return count_heap(prepare())

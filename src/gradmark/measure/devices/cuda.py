@@ -8,7 +8,7 @@ import torch
 from gradmark.measure.clocks.cuda_events import EventClock
 from gradmark.measure.devices.other import absence
 from gradmark.measure.memory.cuda_allocator import AllocatorCounter
-from gradmark.measure.passes import Passes, Sample
+from gradmark.measure.passes import Passes, Prepare, Sample
 from gradmark.model.environment import Facts
 from gradmark.model.records import MemoryUse
 
@@ -54,8 +54,8 @@ class Cuda:
     def time(self, passes: Passes) -> Sample:
         return self._clock.time(passes)
 
-    def count_memory(self, passes: Passes) -> MemoryUse:
-        return AllocatorCounter(self._cuda, self._index).count_memory(passes)
+    def count_memory(self, prepare: Prepare) -> MemoryUse:
+        return AllocatorCounter(self._cuda, self._index).count_memory(prepare)
 
 
 def _driver_version() -> str:

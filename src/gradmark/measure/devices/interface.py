@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from gradmark.measure.passes import Passes, Sample
+from gradmark.measure.passes import Passes, Prepare, Sample
 from gradmark.model.environment import Facts
 from gradmark.model.records import MemoryUse
 
@@ -27,4 +27,4 @@ class Device(Protocol):
 
     def time(self, passes: Passes) -> Sample: ...
 
-    def count_memory(self, passes: Passes) -> MemoryUse | None: ...
+    def count_memory(self, prepare: Prepare) -> MemoryUse | None: ...

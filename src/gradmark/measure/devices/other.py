@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from gradmark.measure.clocks.host import time_synchronized
-from gradmark.measure.passes import Passes, Sample
+from gradmark.measure.passes import Passes, Prepare, Sample
 from gradmark.model.environment import Facts
 
 
@@ -42,5 +42,5 @@ class HostTimed:
     def time(self, passes: Passes) -> Sample:
         return time_synchronized(passes, self.synchronize)
 
-    def count_memory(self, passes: Passes) -> None:
+    def count_memory(self, prepare: Prepare) -> None:
         return None

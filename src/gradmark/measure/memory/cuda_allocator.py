@@ -3,9 +3,9 @@
 import gc
 from typing import Any
 
-from gradmark.measure.passes import Passes
+from gradmark.measure.passes import Passes, Prepare
 from gradmark.model.records import MemoryUse
-from gradmark.tensors.inputs import as_outputs
+from gradmark.tensors.results import tensors_in
 
 
 class AllocatorCounter:
@@ -13,19 +13,21 @@ class AllocatorCounter:
         """`cuda` is `torch.cuda`."""
         self._cuda, self._index = cuda, index
 
-    def count_memory(self, passes: Passes) -> MemoryUse:
+    def count_memory(self, prepare: Prepare) -> MemoryUse:
+        passes = prepare()
         gc.collect()
         self._cuda.synchronize(self._index)
         self._cuda.reset_peak_memory_stats(self._index)
         baseline = self._bytes("current")
         passes.backward(passes.forward())
         self._cuda.synchronize(self._index)
-        return MemoryUse(self._bytes("peak") - baseline, self._saved_bytes(passes))
+        peak = self._bytes("peak") - baseline
+        return MemoryUse(peak, self._saved_bytes(prepare()))
 
     def _saved_bytes(self, passes: Passes) -> int:
         """What is freed when the graph goes and the outputs stay."""
-        outputs = as_outputs(passes.forward())
-        values = [output.detach() for output in outputs]
+        outputs = passes.forward()
+        values = [output.detach() for output, _ in tensors_in(outputs)]
         gc.collect()
         with_graph = self._bytes("current")
         del outputs

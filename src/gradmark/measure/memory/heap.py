@@ -15,7 +15,8 @@ from memray import AllocatorType
 
 from gradmark.measure.passes import Passes
 from gradmark.model.records import MemoryUse
-from gradmark.tensors.inputs import as_outputs
+from gradmark.tensors.leaves import unusual_kind
+from gradmark.tensors.results import tensors_in
 
 _MARKER_BYTES = 104_729  # allocations of this odd size mark the ends of the passes in the trace
 _PYTHON_ARENA_BYTES = 2**20  # Python maps these for its small objects whenever it runs short
@@ -42,7 +43,9 @@ def count_heap(passes: Passes) -> MemoryUse | None:
             passes.backward(returned)
             end = torch.empty(_MARKER_BYTES, dtype=torch.uint8, device="cpu")
         libc.PyMem_RawFree(middle)
-        outputs = [output.untyped_storage().data_ptr() for output in as_outputs(returned)]
+        outputs = [
+            x.untyped_storage().data_ptr() for x, _ in tensors_in(returned) if not unusual_kind(x)
+        ]
         with memray.FileReader(trace) as reader:
             use = _replay(reader.get_allocation_records(), middle, end.data_ptr(), outputs)
     return use

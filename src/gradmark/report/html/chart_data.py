@@ -54,6 +54,8 @@ def _case(report: Report, measurement: Measurement) -> dict[str, Any]:
         "op": case.op,
         "implementation": case.implementation,
         **{axis.name: axis.text(case.value(axis)) for axis in AXES},
+        "shape": case.sizes,
+        "dims": dict(zip(case.dims, case.shape, strict=False)),
         "params": str(case.params) or "none",
         "size": math.prod(case.shape),
         **{phase: measurement.median_s(phase) for phase in ("forward", "backward", "total")},

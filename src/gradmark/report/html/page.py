@@ -119,13 +119,16 @@ def _section(report: Report, op: str) -> OpSection:
         (review.implementation, finding)
         for review in reviews
         for finding in review.findings
-        if finding.severity != "note"
+        if finding.is_shown
     ]
-    explained = {name for name, _ in findings}
+    explained = {name for name, finding in findings if finding.severity != "note"}
     reasons = {
         (each.case.implementation, each.status): each
         for each in reversed(measurements)
-        if each.reason and each.case.implementation not in explained
+        if each.reason
+        and each.case.implementation not in explained
+        and (each.case.implementation, each.reason)
+        not in {(name, x.message) for name, x in findings}
     }
     findings += [
         (name, Finding(each.case.setting, status, each.reason or ""))

@@ -11,9 +11,13 @@ _STYLES = {"error": "bold red", "warning": "yellow", "note": "dim"}
 def show_review(review: Review, with_notes: bool) -> None:
     text, style = status_cell(review.status)
     name = f"{review.op}/{review.implementation}{' (peer)' if review.third_party else ''}"
-    say((f"{text:8}", style), name, "" if review.device == "cpu" else f" on {review.device}")
+    if review.device != "cpu":
+        name += f" on {review.device}"
+    if review.mode != "train":
+        name += f" for {review.mode}"
+    say((f"{text:8}", style), name)
     for finding in review.findings:
-        if finding.severity != "note" or with_notes or review.status is Status.SKIPPED:
+        if finding.is_shown or with_notes or review.status is Status.SKIPPED:
             first, _, rest = finding.message.partition("\n")
             say((f"  {finding.severity} [{finding.probe}] ", _STYLES[finding.severity]), first)
             if rest:

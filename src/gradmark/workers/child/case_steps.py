@@ -5,20 +5,26 @@ from contextlib import contextmanager
 
 import torch
 
-from gradmark.correctness.oracle import Oracle
+from gradmark.correctness.case_check import check_case
 from gradmark.correctness.reference import Reference
 from gradmark.measure.devices import device_for
 from gradmark.measure.workload import Workload
 from gradmark.model.case import Case
+from gradmark.model.declarations import DeclarationError
 from gradmark.model.errors import UnavailableError, describe_exception
 from gradmark.model.op import Op
 from gradmark.model.records import MemoryUse, Status, Turn
-from gradmark.tensors.inputs import bind_params, make_inputs
+from gradmark.tensors.inputs import Callee
+from gradmark.tensors.making import bind_params, inputs_for
 from gradmark.workers.protocol import CaseError, Inspection
 
 
 class CaseSteps:
-    def __init__(self, op: Op, case: Case, seed: int, flush_l2: bool) -> None:
+    def __init__(
+        self, op: Op, case: Case, seed: int, flush_l2: bool, reference: Callee | None = None
+    ) -> None:
+        """`reference` takes the place of the op's own."""
+        self._reference = reference or bind_params(op.reference, op, case.params.values)
         self._op, self.case, self._seed = op, case, seed
         self._device = device_for(case.device, flush_l2)
         self._device.select()
@@ -26,29 +32,23 @@ class CaseSteps:
         self._function = bind_params(function, op, case.params.values)
 
     def first_call(self, round_number: int) -> float:
-        case = self.case
-        dtype, device = getattr(torch, case.dtype), torch.device(case.device)
         with _errors_attributed_to("inputs"):
-            self._inputs = make_inputs(
-                self._op, case.shape, case.params.values, dtype, device, self._seed
-            )
+            self._inputs = inputs_for(self._op, self.case, self._seed)
         self.workload = Workload(self._function, self._inputs, self._seed, self._device)
         return self.workload.first_call_s
 
     def inspect(self) -> Inspection:
         with _errors_attributed_to("the reference"):
-            function = bind_params(self._op.reference, self._op, self.case.params.values)
-            reference = Reference(function, self._inputs, self._seed)
+            reference = Reference(self._reference, self._inputs, self._seed)
         if reference.is_uninformative:
             raise CaseError(Status.ERROR, "the reference is not finite on the op's own inputs")
-        agreement = Oracle(reference, self._op.gradient).judge(self._function)
-        mismatch = "; ".join(map(str, agreement.mismatches)) or None
-        return Inspection(
-            mismatch, agreement.value_error, agreement.grad_error, self._device.backend_flags()
-        )
+        declared = self._op.implementations[self.case.implementation]
+        check = check_case(self._function, reference, self._op.gradient, declared)
+        return Inspection(check, self._device.backend_flags())
 
     def count_memory(self) -> MemoryUse | None:
-        return self._device.count_memory(self.workload)
+        with self.workload.grad_mode():
+            return self._device.count_memory(self.workload.prepare)
 
     def warm_up(self) -> None:
         self.workload.warm_up(discard_page_faults=False)
@@ -67,5 +67,7 @@ def _errors_attributed_to(culprit: str) -> Iterator[None]:
         yield
     except UnavailableError:
         raise
+    except DeclarationError as error:
+        raise CaseError(Status.ERROR, str(error)) from None
     except Exception as error:
         raise CaseError(Status.ERROR, f"{culprit} raised {describe_exception(error)}") from None

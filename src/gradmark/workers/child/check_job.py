@@ -9,18 +9,15 @@ import torch
 from gradmark.correctness.checker.probe_runner import ProbeRunner
 from gradmark.correctness.checker.registered import subject_for
 from gradmark.correctness.checker.trial import NoEvidenceError, RaisedError
-from gradmark.correctness.probes import DEFAULT, PROBES
 from gradmark.measure.devices import device_for
+from gradmark.model.declarations import DeclarationError
 from gradmark.model.errors import UnavailableError, describe_exception
 from gradmark.model.findings import Finding
 from gradmark.model.records import Status
 from gradmark.system.processes import limit_memory
+from gradmark.tensors.making import autocast_of
 from gradmark.workers.child.case_job import enter
-from gradmark.workers.protocol import CaseError, CaseSpec, ProbeNames, TrialName
-
-
-def probe_names() -> ProbeNames:
-    return ProbeNames(tuple(PROBES), DEFAULT)
+from gradmark.workers.protocol import CaseError, CaseSpec, TrialName
 
 
 class CheckJob:
@@ -46,7 +43,11 @@ class CheckJob:
                 torch.device(case.device),
                 self._spec.seed,
                 case.shape,
+                case.is_inference,
+                autocast_of(case),
             )
+        except DeclarationError as error:
+            raise CaseError(Status.ERROR, str(error)) from None
         except NoEvidenceError as error:
             raise CaseError(Status.ERROR, f"on the op's own inputs, {error}") from None
         except RaisedError as raised:
@@ -54,8 +55,13 @@ class CheckJob:
                 raise raised.error from None
             reason = f"{raised.phase} raises {describe_exception(raised.error)}"
             raise CaseError(Status.ERROR, reason) from None
-        self._probe_runner = ProbeRunner(subject, probes)
+        self._probe_runner = ProbeRunner(
+            subject, probes, self._op.implementations[case.implementation].waive
+        )
         return time.perf_counter() - start
+
+    def caveats(self) -> list[Finding]:
+        return self._probe_runner.caveats()
 
     def next_step(self) -> TrialName | None:
         step = self._probe_runner.next_step()

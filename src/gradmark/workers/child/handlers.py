@@ -14,7 +14,7 @@ from gradmark.project.registry import Scanner
 from gradmark.workers import requests
 from gradmark.workers.child.case_job import CaseJob
 from gradmark.workers.child.case_steps import CaseSteps
-from gradmark.workers.protocol import Inspection, ProbeNames, Result, TrialName
+from gradmark.workers.protocol import Inspection, Result, TrialName
 
 if TYPE_CHECKING:
     from gradmark.workers.child.check_job import CheckJob
@@ -109,16 +109,9 @@ def _record_traces(state: WorkerState, request: requests.RecordTraces) -> None:
     record_traces(state.case.workload, state.case.case.device, request.folder, request.iterations)
 
 
-@_handles(requests.ListProbes)
-def _list_probes(state: WorkerState, request: requests.ListProbes) -> ProbeNames:
-    # Imported late here and below, so that workers which only measure never load the probes.
-    from gradmark.workers.child.check_job import probe_names
-
-    return probe_names()
-
-
 @_handles(requests.OpenCheck)
 def _open_check(state: WorkerState, request: requests.OpenCheck) -> None:
+    # Imported late, so that workers which only measure never load the probes.
     from gradmark.workers.child.check_job import CheckJob
 
     state.check = CheckJob(request.spec)
@@ -127,6 +120,11 @@ def _open_check(state: WorkerState, request: requests.OpenCheck) -> None:
 @_handles(requests.BeginProbes)
 def _begin_probes(state: WorkerState, request: requests.BeginProbes) -> float:
     return state.check.begin(request.probes)
+
+
+@_handles(requests.ListCaveats)
+def _list_caveats(state: WorkerState, request: requests.ListCaveats) -> list[Finding]:
+    return state.check.caveats()
 
 
 @_handles(requests.NextTrial)

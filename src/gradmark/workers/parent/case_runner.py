@@ -59,10 +59,12 @@ class CaseRunner(ABC):
             self._start(0)
             self._update(setup_s=time.perf_counter() - start)
             inspection = self._call(requests.Inspect())
-            self._update(value_error=inspection.value_error, grad_error=inspection.grad_error)
-            self.backend_flags = inspection.backend_flags
-            if inspection.mismatch:
-                raise CaseError(Status.WRONG, inspection.mismatch)
+            check, self.backend_flags = inspection.check, inspection.backend_flags
+            self._update(value_error=check.value_error, grad_error=check.grad_error)
+            if not check.status.is_correct:
+                raise CaseError(check.status, check.reason or "")
+            reason = check.reason and self._reason_to_store(check.reason)
+            self._update(status=check.status, reason=reason)
             if use := self._call(requests.CountMemory()):
                 self._update(peak_bytes=use.peak_bytes, saved_bytes=use.saved_bytes)
         self.close()

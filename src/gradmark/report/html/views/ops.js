@@ -1,6 +1,15 @@
 // Each op's charts.
 
-function drawScaling(element, cases) {
+// Where only one named size varies, that size is the axis. Otherwise it is the number of elements.
+function withScale(cases) {
+  const names = Object.keys(cases[0]?.dims ?? {});
+  const varying = names.filter((name) => distinct(cases.map((each) => each.dims[name])).length > 1);
+  if (varying.length !== 1) return ["elements", cases];
+  return [plain(varying[0]), cases.map((each) => ({ ...each, size: each.dims[varying[0]] }))];
+}
+
+function drawScaling(element, unscaled) {
+  const [scale, cases] = withScale(unscaled);
   const traces = distinct(cases.map((each) => each.implementation)).flatMap((name) => {
     const own = cases.filter((each) => each.implementation === name);
     const back = own.toReversed();
@@ -17,7 +26,7 @@ function drawScaling(element, cases) {
     const line = {
       x: own.map((each) => each.size),
       y: own.map((each) => each.total),
-      text: own.map((each) => `${plain(name)} at ${each.shape}: ${seconds(each.total)}`),
+      text: own.map((each) => `${plain(name)} at ${plain(each.shape)}: ${seconds(each.total)}`),
       name: plain(name),
       mode: "lines+markers",
       marker: markerOf(name),
@@ -34,7 +43,7 @@ function drawScaling(element, cases) {
     return before.implementation === each.implementation ? [] : [{ at, to: each.implementation }];
   });
   draw(element, traces, {
-    xaxis: logAxis(cases.map((each) => each.size), count, { title: { text: "elements", standoff: 4 } }),
+    xaxis: logAxis(cases.map((each) => each.size), count, { title: { text: scale, standoff: 4 } }),
     yaxis: logAxis(cases.flatMap((each) => [each.low, each.high]), seconds),
     shapes: handovers.map(({ at }) => verticalLine(at)),
     annotations: handovers.map(({ at, to }) => ({
@@ -122,8 +131,8 @@ for (const section of document.querySelectorAll(".op")) {
   const chart = (name) => section.querySelector(`.${name} .chart`);
   const paint = () => {
     drawScaling(chart("scaling"), selectors.before.get("shape"));
-    // Another tool's timer gives only a total.
-    const phases = selectors.chosen.some((each) => each.forward === null) ? ["total"] : ["forward", "backward"];
+    // Inference has no backward, and another tool's timer gives only a total.
+    const phases = selectors.chosen.some((each) => each.backward === null) ? ["total"] : ["forward", "backward"];
     drawBars(chart("phases"), selectors.chosen, phases, seconds, phases.length > 1);
     drawBars(chart("memory"), selectors.chosen, ["peak", "saved"], bytes, false);
     drawAccuracy(chart("accuracy"), selectors.chosen);

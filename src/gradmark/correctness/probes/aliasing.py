@@ -1,0 +1,59 @@
+"""One tensor as two arguments, as in f(x, x), must get the sum of both gradients."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from gradmark.correctness.checker.subject import ExtraTolerance, Subject
+from gradmark.correctness.checker.trial import Fault, NoEvidenceError, RaisedError, Trial
+from gradmark.tensors.inputs import Callee, Inputs, OnLeaves
+from gradmark.tensors.results import Results
+
+MAX_PAIRS = 6
+_CAUSE = "it tells its arguments apart by their identity or address, or works in one of them"
+_ROOM_FOR_CANCELLATION = ExtraTolerance(1e-5, 1e-5, 1e-5)
+
+
+def trials(subject: Subject) -> Iterator[Trial]:
+    def judge(first: int, second: int, is_copied: bool, inputs: Inputs) -> Fault | None:
+        def joined(function: Callee) -> OnLeaves:
+            def call(inputs: Inputs, leaves: Sequence[Any]) -> Results:
+                twin = leaves[first].clone() if is_copied else leaves[first]
+                return inputs.apply(
+                    function, [twin if i == second else x for i, x in enumerate(leaves)]
+                )
+
+            return OnLeaves(call)
+
+        both = replace(
+            subject, function=joined(subject.function), reference=joined(subject.reference)
+        )
+        vars(both)["usual"] = subject.usual
+        return both.compare(both.oracle(inputs, extra=_ROOM_FOR_CANCELLATION), both.forward(inputs))
+
+    def run(first: int, second: int, inputs: Inputs) -> Fault | None:
+        if not _can_be_one(inputs, first, second):
+            raise NoEvidenceError("the two differ in shape, dtype or domain")
+        try:
+            if judge(first, second, True, inputs):
+                raise NoEvidenceError("the equal values are to blame, not their identity")
+        except RaisedError:
+            raise NoEvidenceError("it does not take equal values") from None
+        return judge(first, second, False, inputs)
+
+    usual = subject.usual.inputs
+    pairs = [x for x in itertools.combinations(usual.differentiated, 2) if _can_be_one(usual, *x)]
+    for first, second in pairs[:MAX_PAIRS]:
+        label = f"{subject.name_of(first)} given as {subject.name_of(second)} too"
+        yield Trial(label, partial(run, first, second), cause=_CAUSE)
+
+
+def _can_be_one(inputs: Inputs, first: int, second: int) -> bool:
+    def facts(position: int) -> object:
+        tensor, leaf = inputs.leaves[position], inputs.structure.leaves[position]
+        return tensor.shape, tensor.dtype, leaf.is_complex, inputs.domain.get(position)
+
+    are_plain = {first, second} <= {*inputs.positions_of("plain")} - inputs.writable
+    return are_plain and facts(first) == facts(second)

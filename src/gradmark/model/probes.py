@@ -1,0 +1,28 @@
+"""The table of probes. Their code is in `correctness/probes/`, which needs torch."""
+
+# Each one's module and function, in the order in which they run.
+PROBE_LOCATIONS = {
+    "reference": "agreement:reference_trials",
+    "agreement": "agreement:trials",
+    "cotangents": "cotangents:trials",
+    "subsets": "subsets:trials",
+    "scales": "scales:trials",
+    "layouts": "layouts:trials",
+    "aliasing": "aliasing:trials",
+    "mutation": "mutation:trials",
+    "state": "state:trials",
+    "repeats": "repeats:trials",
+    "kinks": "kinks:trials",
+    "sizes": "sizes:trials",
+    "stability": "scales:stability_trials",
+    "special_values": "special_values:trials",
+    "second_order": "second_order:trials",
+    "adjoint": "adjoint:trials",
+    "transforms": "transforms:trials",
+    "leaks": "leaks:trials",
+    "edges": "edges:trials",
+    "compile": "transforms:compile_trials",
+}
+FIRST = ("reference", "agreement")  # an error in one of these stops the other probes
+DEFAULT = tuple(name for name in PROBE_LOCATIONS if name != "compile")
+NEED_BACKWARD = ("reference", "cotangents", "subsets", "second_order", "adjoint", "transforms")

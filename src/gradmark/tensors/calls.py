@@ -1,0 +1,127 @@
+"""Runs forward and backward on fresh copies of the inputs."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradmark.tensors.copies import copy_with_layout, is_about_writing_to_a_leaf
+from gradmark.tensors.inputs import Callee, Inputs
+from gradmark.tensors.leaves import have_equal_values
+from gradmark.tensors.results import Results
+from gradmark.tensors.seeding import seed_everything
+
+# One for each output; None for an output that is not floating.
+Cotangents = tuple[Tensor | None, ...]
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    outputs: tuple[Tensor, ...]
+    gradients: tuple[Tensor | None, ...]  # one for each differentiated leaf
+
+
+@dataclass(frozen=True)
+class Call:
+    """A forward that has run on its own copy of the inputs, and can be pulled back."""
+
+    inputs: Inputs
+    leaves: list[Any]
+    results: Results
+    written: frozenset[int] = frozenset()  # the leaves that autograd saw it write to
+
+    @property
+    def outputs(self) -> tuple[Tensor, ...]:
+        return self.results.tensors
+
+    @property
+    def variables(self) -> list[Tensor]:
+        return [self.leaves[position] for position in self.inputs.differentiated]
+
+    def overwritten(self) -> frozenset[int]:
+        """The leaves that it has changed so far."""
+        return self.written | changed_leaves(self.inputs, self.leaves)
+
+    def finish(self, cotangents: Cotangents, **options: bool) -> Evaluation:
+        return self.finish_with(fresh_cotangents(cotangents, self.outputs), **options)
+
+    def finish_with(self, seeds: Cotangents, **options: bool) -> Evaluation:
+        """Backward gets these very tensors."""
+        values = tuple(output.detach().clone() for output in self.outputs)
+        return Evaluation(values, pull_back(self.outputs, self.variables, seeds, **options))
+
+
+def call_forward(function: Callee, inputs: Inputs) -> Call:
+    """A function that works in place runs even if it may not, so that its results are known."""
+    try:
+        return _call_forward(function, inputs)
+    except RuntimeError as error:
+        if not is_about_writing_to_a_leaf(error):
+            raise
+    return _call_forward(function, inputs.with_writable(inputs.differentiated), notes_writes=True)
+
+
+def _call_forward(function: Callee, inputs: Inputs, notes_writes: bool = False) -> Call:
+    leaves = inputs.fresh()
+    versions = {i: leaves[i]._version for i in inputs.differentiated} if notes_writes else {}
+    seed_forward(inputs)
+    with torch.set_grad_enabled(not inputs.is_inference):
+        results = inputs.apply(function, leaves)
+    written = frozenset(i for i, version in versions.items() if leaves[i]._version != version)
+    return Call(inputs, leaves, results, written)
+
+
+def changed_leaves(inputs: Inputs, copies: Sequence[Any]) -> frozenset[int]:
+    return frozenset(
+        position
+        for position, (old, new) in enumerate(zip(inputs.leaves, copies, strict=True))
+        if isinstance(old, Tensor) and not have_equal_values(old, new)
+    )
+
+
+def seed_forward(inputs: Inputs) -> None:
+    """So that a random op draws the same numbers in every call, and as its reference does."""
+    seed_everything(inputs.seed + 2)
+
+
+def make_cotangents(outputs: Sequence[Tensor], dtype: torch.dtype, seed: int) -> Cotangents:
+    """Signed, non-uniform, away from 0, and exact in `dtype`."""
+    generator = torch.Generator().manual_seed(seed + 1)
+
+    def draw(output: Tensor) -> Tensor:
+        uniform = torch.rand(output.numel(), generator=generator, dtype=torch.float64) * 2 - 1
+        # Even a scalar must show a backward that ignores the cotangent's sign or size.
+        uniform[:1] = -0.6 - 0.4 * uniform[:1].abs()
+        uniform[1:2] = uniform[1:2].abs()
+        values = 1.75 * uniform + torch.copysign(torch.tensor(0.25), uniform)
+        return values.to(dtype).reshape(output.shape)
+
+    return tuple(draw(output) if output.is_floating_point() else None for output in outputs)
+
+
+def pull_back(
+    outputs: Sequence[Tensor], variables: Sequence[Tensor], cotangents: Cotangents, **options: bool
+) -> tuple[Tensor | None, ...]:
+    """The gradients, with None where the outputs do not depend on a variable."""
+    pairs = [
+        (output, cotangent)
+        for output, cotangent in zip(outputs, cotangents, strict=True)
+        if cotangent is not None and output.requires_grad
+    ]
+    if not pairs or not variables:
+        return (None,) * len(variables)
+    ends, seeds = zip(*pairs, strict=True)
+    return torch.autograd.grad(ends, variables, seeds, allow_unused=True, **options)
+
+
+def fresh_cotangents(cotangents: Cotangents, outputs: Sequence[Tensor]) -> Cotangents:
+    return tuple(
+        None if cotangent is None else copy_with_layout(cotangent, output.device, output.dtype)
+        for cotangent, output in zip(cotangents, outputs, strict=True)
+    )
+
+
+def map_cotangents(change: Callable[[Tensor], Tensor], cotangents: Cotangents) -> Cotangents:
+    return tuple(None if cotangent is None else change(cotangent) for cotangent in cotangents)

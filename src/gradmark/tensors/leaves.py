@@ -1,0 +1,61 @@
+"""Kinds of tensor, and the dense real form in which the checker sees each."""
+
+from collections.abc import Iterable
+from typing import TypeGuard
+
+import torch
+from torch import Tensor
+
+CPU = torch.device("cpu")
+
+
+def is_floating(value: object) -> TypeGuard[Tensor]:
+    return isinstance(value, Tensor) and value.is_floating_point()
+
+
+def is_inexact(value: object) -> TypeGuard[Tensor]:
+    """Floating or complex, so that it can have a gradient."""
+    return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
+
+
+def unusual_kind(tensor: Tensor) -> str | None:
+    """What it is, if it is no plain array in memory."""
+    if tensor.is_nested:
+        return "a nested tensor"
+    if tensor.is_quantized:
+        return "a quantised tensor"
+    if tensor.layout != torch.strided:
+        return "a sparse tensor" if "sparse" in str(tensor.layout) else "a tensor in another layout"
+    return None
+
+
+def as_real(tensor: Tensor) -> Tensor:
+    """A complex tensor gains a last dimension, for its two parts.
+
+    The gradient of this view is the same view of torch's conjugate gradient.
+    """
+    if tensor.is_complex():
+        return torch.view_as_real(tensor.resolve_conj())
+    return tensor.resolve_neg()
+
+
+def as_complex(parts: Tensor) -> Tensor:
+    *strides, last = parts.stride()
+    if last != 1 or any(each % 2 for each in (*strides, parts.storage_offset())):
+        parts = parts.clone(memory_format=torch.contiguous_format)
+    return torch.view_as_complex(parts)
+
+
+def coarsest(dtypes: Iterable[torch.dtype | None]) -> torch.dtype:
+    """The least precise floating one, or float64 if there is none."""
+    floating = (each for each in dtypes if each is not None and each.is_floating_point)
+    return max(floating, key=lambda each: torch.finfo(each).eps, default=torch.float64)
+
+
+def have_equal_values(first: Tensor, second: Tensor) -> bool:
+    first, second = first.detach(), second.detach().to(first.device)
+    if first.shape != second.shape:
+        return False
+    return torch.equal(first, second) or bool(
+        ((first == second) | (first.isnan() & second.isnan())).all()
+    )
