@@ -27,7 +27,9 @@ def signature(thing):
         return " ".join(base.__name__ for base in thing.__bases__)
     found = inspect.signature(thing)
     bare = [each.replace(annotation=each.empty) for each in found.parameters.values()]
-    return str(found.replace(parameters=bare, return_annotation=found.empty))
+    return str(found.replace(parameters=bare, return_annotation=found.empty)).replace(
+        "<factory>", "..."
+    )
 
 
 def public_names(thing):

@@ -1,20 +1,23 @@
 """What a random op can be compared with, which depends on whether both sides draw alike."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from enum import Enum
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from gradmark.correctness.reference import Answer, Reference, finite_or_zero, flatten, largest
 from gradmark.model.op import Contract
 from gradmark.tensors.calls import call_forward
-from gradmark.tensors.inputs import Callee
+from gradmark.tensors.inputs import Callee, Inputs
+from gradmark.tensors.leaves import coarsest, unusual_kind
 
 MAX_SEEDS = 48
 ENOUGH_ELEMENTS = 256  # that the seed has changed, for a correlation to mean something
-ALIKE = 0.99  # the least correlation between the two sides' changes from seed to seed
+MIN_CORRELATION = 0.5  # between the two sides' changes from seed to seed, if they draw alike
 _OTHER_DRAWS = "it draws other random numbers than the reference, so its values were not compared"
 
 
@@ -53,27 +56,74 @@ def basis_for(function: Callee, reference: Reference, contract: Contract) -> Bas
 
 
 def draw_alike(function: Callee, reference: Reference) -> bool:
-    """Whether another seed changes both sides in one way. A wrong factor does not hide that."""
+    """Whether both sides use the same random numbers, whatever they compute from them."""
     seed, count = reference.inputs.seed, len(reference.evaluation.outputs)
     first = _answer(function, reference, seed)
     ours: list[Answer] = []
     theirs: list[Answer] = []
-    for other_seed, change in _changes(reference, slice(count)):
+    for other_seed, change in _changes(reference):
         answer = _answer(function, reference, other_seed)
-        if [*map(len, answer)] != [*map(len, change)] or [*map(len, first)] != [*map(len, change)]:
+        if not [*map(len, answer)] == [*map(len, first)] == [*map(len, change)]:
             return False
         ours.append([finite_or_zero(new - old) for new, old in zip(answer, first, strict=True)])
         theirs.append(change)
+    if not ours:
+        return False
+    pairs = [
+        (torch.stack(a), torch.stack(b))
+        for a, b in zip(zip(*ours, strict=True), zip(*theirs, strict=True), strict=True)
+    ]
     # Where no output changes, as for inputs of zero, the gradients may still show the draws.
-    for indices in (range(count), range(count, len(first))):
-        pairs = [
-            [torch.cat([each[i] for each in side]) for side in (ours, theirs)]
-            for i in indices
-            if ours
-        ]
-        if varying := [(a, b) for a, b in pairs if a.any() or b.any()]:
-            return all(float(a @ b) > ALIKE * float(a.norm() * b.norm()) for a, b in varying)
-    return bool(ours)
+    varying = [
+        [(a, b) for a, b in part if a.any() or b.any()] for part in (pairs[:count], pairs[count:])
+    ]
+    pairs = varying[0] or varying[1]
+    if not all(
+        float((a * b).sum()) > MIN_CORRELATION * float(a.norm() * b.norm()) for a, b in pairs
+    ):
+        return False
+    rounding = torch.finfo(coarsest([reference.inputs.coarsest_dtype, reference.precision])).eps
+    if all(_are_proportional(a, b, max(4 * rounding, 1e-4)) for a, b in pairs):
+        return True
+    return _draws_of(function, reference.inputs) == _draws_of(reference.function, reference.wide)
+
+
+def _are_proportional(ours: Tensor, theirs: Tensor, share: float) -> bool:
+    """Whether each element's changes, a row for each seed, differ by a factor of its own."""
+    ours, theirs = ours / largest(ours), theirs / largest(theirs)
+    crossed = ours[1:] * theirs[:-1] - ours[:-1] * theirs[1:]
+    sizes = ours.abs() + theirs.abs()
+    is_crossed = crossed.abs() > share / 2 * (sizes[1:] + sizes[:-1])
+    return (
+        not is_crossed.any()
+        and max(largest(ours[theirs == 0]), largest(theirs[ours == 0])) <= share
+    )
+
+
+def _draws_of(function: Callee, inputs: Inputs) -> list[object]:
+    log = _DrawLog()
+    with log:
+        call_forward(function, inputs)
+    return log.draws
+
+
+class _DrawLog(TorchFunctionMode):
+    """Each call that moves torch's generator: its name, what it gives, and the new state."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.draws: list[object] = []
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        before = torch.get_rng_state()
+        result = function(*args, **(kwargs or {}))
+        if not torch.equal(before, after := torch.get_rng_state()):
+            is_dense = isinstance(result, Tensor) and not unusual_kind(result)
+            layout = (result.shape, result.stride(), result.dtype) if is_dense else None
+            self.draws.append((getattr(function, "__name__", ""), layout, after.tolist()))
+        return result
 
 
 def _has_fixed_gradient(reference: Reference) -> bool:
@@ -81,21 +131,23 @@ def _has_fixed_gradient(reference: Reference) -> bool:
     count = len(reference.evaluation.outputs)
     return all(
         largest(moved) <= 1e-9 * largest(gradient)
-        for _, change in _changes(reference, slice(count))
+        for _, change in _changes(reference)
         for moved, gradient in zip(change[count:], reference.answer[count:], strict=True)
     )
 
 
-def _changes(reference: Reference, watched: slice) -> Iterator[tuple[int, Answer]]:
-    """How other seeds change the answer, until enough of the watched tensors' elements have."""
+def _changes(reference: Reference) -> Iterator[tuple[int, Answer]]:
+    """How other seeds change the answer, until enough of the outputs' elements have."""
     changed, first = 0, reference.inputs.seed + 1
     seeds = MAX_SEEDS if sum(map(len, reference.answer)) < 10**5 else 2
     for seed in range(first, first + seeds):
         if answer := reference.at(replace(reference.wide, seed=seed)):
             change = [finite_or_zero(a - b) for a, b in zip(answer, reference.answer, strict=True)]
             yield seed, change
-            changed += sum(int(each.count_nonzero()) for each in change[watched])
-            if changed >= ENOUGH_ELEMENTS:
+            changed += sum(
+                int(each.count_nonzero()) for each in change[: len(reference.evaluation.outputs)]
+            )
+            if changed >= ENOUGH_ELEMENTS and seed > first:
                 return
 
 

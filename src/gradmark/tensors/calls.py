@@ -1,7 +1,7 @@
 """Runs forward and backward on fresh copies of the inputs."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -60,7 +60,8 @@ def call_forward(function: Callee, inputs: Inputs) -> Call:
     except RuntimeError as error:
         if not is_about_writing_to_a_leaf(error):
             raise
-    return _call_forward(function, inputs.with_writable(inputs.differentiated), notes_writes=True)
+    call = _call_forward(function, inputs.with_writable(inputs.differentiated), notes_writes=True)
+    return replace(call, inputs=inputs)
 
 
 def _call_forward(function: Callee, inputs: Inputs, notes_writes: bool = False) -> Call:

@@ -55,10 +55,12 @@ class Subject:
         """With what the reference shows: whether it works in place, and how it draws."""
         usual = self.usual
         subject = replace(self, overwritten=usual.overwritten) if self.has_oracle else self
-        if not usual.is_random or Oracle(usual, self.contract).malformed(
-            self.forward(usual.inputs).results
-        ):
+        if not usual.is_random:
             return subject
+        oracle, call = Oracle(usual, self.contract), self.forward(usual.inputs)
+        with in_implementation("backward"):
+            if oracle.malformed(call.results) or not oracle.judge_call(call).mismatches:
+                return subject
         return subject._on_basis_for(usual)
 
     def inputs(

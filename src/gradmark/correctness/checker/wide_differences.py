@@ -4,6 +4,7 @@ Along a random direction, rounding drowns the slope. Along the signs of the clai
 slope grows with the number of elements and the rounding only with its root.
 """
 
+import itertools
 import math
 from dataclasses import dataclass
 
@@ -29,14 +30,15 @@ class _Slopes:
 
 
 def wide_contradiction(reference: Reference, tolerance: float) -> Fault | None:
-    for index, position in enumerate(reference.inputs.differentiated):
-        slopes = _slopes(reference, index)
+    variables = enumerate(reference.inputs.differentiated)
+    # The zeros are also moved alone, since a gradient that is wrongly dropped claims no slope.
+    for (index, position), only_zeros in itertools.product(variables, (False, True)):
+        slopes = _slopes(reference, index, only_zeros)
         allowed = slopes.uncertainty + max(0.02, 4 * tolerance) * abs(slopes.claimed)
         if abs(slopes.actual - slopes.claimed) > allowed:
             got, wanted = distinct(slopes.claimed, slopes.actual)
-            text = (
-                f"gives the slope {got} along its own signs, and finite differences give {wanted}"
-            )
+            where = "where it is zero" if only_zeros else "along its own signs"
+            text = f"gives the slope {got} {where}, and finite differences give {wanted}"
             mismatch = Mismatch(True, position, reference.inputs.name_of(position), text)
             return Fault(mismatch, reference.inputs, reference.cotangents)
     return None
@@ -64,7 +66,7 @@ def weighted_outputs(reference: Reference, outputs: tuple[Tensor, ...]) -> Tenso
     return torch.cat([torch.zeros(1), *(term.reshape(-1) for term in terms)])
 
 
-def _slopes(reference: Reference, index: int) -> _Slopes:
+def _slopes(reference: Reference, index: int, only_zeros: bool = False) -> _Slopes:
     position, values = (
         reference.inputs.differentiated[index],
         reference.wide.variables[index].double(),
@@ -75,6 +77,10 @@ def _slopes(reference: Reference, index: int) -> _Slopes:
     signs = torch.where(gradient == 0, uniform, gradient).sign()
     reach = torch.where(values == 0, largest(values) or 1, values.abs())
     direction = finite_or_zero(signs * reach * (1 + uniform.abs()) / 2)
+    if only_zeros:
+        direction = direction.where(gradient == 0, 0)
+    if not direction.any():
+        return _Slopes(0, 0, math.inf)
     centre = weighted_outputs(reference, reference.evaluation.outputs)
 
     def move(step: float) -> tuple[Tensor, float]:
@@ -99,7 +105,7 @@ def _slopes(reference: Reference, index: int) -> _Slopes:
     bend = (up + down) / (2 * step)  # stays large at a kink
     if not max((changes[-1] - changes[-2]).norm(), bend.norm()) <= _MAX_BEND * changes[-1].norm():
         return _Slopes(0, 0, math.inf)
-    terms = centre.norm() + (gradient * values).nan_to_num(0, 0, 0).norm()
+    terms = centre[(up != 0) | (down != 0)].norm() + finite_or_zero(gradient * direction).norm()
     rounding = torch.finfo(reference.precision).eps * float(terms) / step
     uncertainty = 2 * (max(gaps) - min(gaps)) + float(bend.abs().sum()) + rounding
     return _Slopes(claimed, claimed + gaps[-1], uncertainty)

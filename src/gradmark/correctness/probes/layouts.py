@@ -106,4 +106,7 @@ def trials(subject: Subject) -> Iterator[Trial]:
         yield Trial(label, partial(of_inputs, _transposed, [position]), cause=cause)
     cause = "backward reads memory as if grad_output were contiguous"
     for name, layout in (_LAYOUTS | {"from a sum": _uniform}).items():
-        yield Trial(f"grad_output {name}", partial(of_cotangents, layout), cause=cause)
+        # torch refuses to write to repeated elements, which is loud enough.
+        may_refuse = usual.may_overwrite_cotangents and layout in (_expanded, _uniform)
+        run = partial(of_cotangents, layout)
+        yield Trial(f"grad_output {name}", run, cause=cause, may_refuse=may_refuse)
