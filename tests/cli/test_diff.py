@@ -65,3 +65,14 @@ def test_runs_that_share_no_case_do_not_pass(project):
     outcome = project.gradmark("diff", "latest~1", "latest", "--report", "comment.md")
     assert outcome.code == 5 and "nothing was compared" in outcome.err
     assert "❌ Nothing was compared" in (project.root / "comment.md").read_text()
+
+
+def test_a_sweeps_own_threshold_is_stored_with_the_run(project):
+    for night, peak in enumerate((10**6, 2 * 10**6)):
+        cases = (CASE, replace(NOISY, threshold=1.5))
+        write_run(
+            project.root / "results", [measurement(case=x, peak_bytes=peak) for x in cases], night
+        )
+    rows = project.gradmark("diff", "latest~1", "latest", "--json").by("implementation", "metric")
+    verdicts = [rows[name, "peak_bytes"]["verdict"] for name in ("fused", "noisy")]
+    assert verdicts == ["regressed", "unchanged"]

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -6,7 +7,7 @@ from hypothesis import strategies as st
 
 from gradmark import GradmarkError
 from gradmark.config.filters import Selection
-from gradmark.config.settings import read_settings
+from gradmark.config.settings import Settings, read_settings
 from gradmark.config.suites import expand, read_suites
 from gradmark.model.case import Case, Params
 from gradmark.model.catalogue import Catalogue, ImplementationEntry, OpEntry, OpFile
@@ -142,3 +143,53 @@ def test_settings_lie_under_the_options_and_are_checked(project):
     project.write("pyproject.toml", "[tool.gradmark]\ntimout = 5")
     with pytest.raises(GradmarkError, match=r"pyproject\.toml.*did you mean 'timeout'"):
         read_settings(Project(project.root))
+
+
+NAMED = Catalogue({"act": replace(CATALOGUE.ops["act"], dims=("B", "S", "D"))})
+
+
+def named_cases(folder, lines, catalogue=NAMED):
+    (folder / "s.toml").write_text(f'[[sweep]]\nop = "act"\nimplementations = "a"\n{lines}')
+    return expand(read_suites(Project(folder), ["s.toml"]), catalogue)
+
+
+def test_named_sizes_give_the_cases_of_the_lists_of_those_sizes(tmp_path):
+    named = named_cases(tmp_path, 'shape = { D = 8, B = 4, S = [512, "2048"] }\nthreshold = "10%"')
+    plain = named_cases(tmp_path, "shape = [[4, 512, 8], [4, 2048, 8]]", CATALOGUE)
+    assert [each.id for each in named] == [each.id for each in plain]
+    assert str(named[0]) == "act/a B=4 S=512 D=8 float32 cpu 1 thread"
+    limits = [Settings().threshold_for(named[0], name) for name in ("total_s", "grad_error")]
+    assert limits == [0.1, 9] and Settings().threshold_for(plain[0], "total_s") == 0.03
+
+
+def test_modes_and_autocasts_are_axes_that_leave_the_old_case_as_it_was(tmp_path):
+    lines = 'shape = [1, 2, 3]\nmode = ["train", "Inference"]\nautocast = [false, "bf16"]'
+    cases = named_cases(tmp_path, lines)
+    assert [each.test_id.removeprefix("a-1x2x3-float32-cpu-1t") for each in cases] == [
+        "",
+        "-autocast=bfloat16",
+        "-inference",
+        "-inference-autocast=bfloat16",
+    ]
+    assert [each.store_format for each in cases] == [1, 2, 2, 2]
+    assert cases[0].id == Case("act", "a", (1, 2, 3)).id and len({x.id for x in cases}) == 4
+    assert Selection(axes={"mode": ["train"], "autocast": ["bf16"]}).apply(cases) == [cases[1]]
+
+
+@pytest.mark.parametrize(
+    ("lines", "catalogue", "words"),
+    [
+        ("shape = { B = 1, S = 2, DD = 3 }", NAMED, "unknown size 'DD'; did you mean 'D'?"),
+        ("shape = { B = 1, S = 2 }", NAMED, "D must be given too"),
+        ("shape = { B = 1, S = [2, -1], D = 3 }", NAMED, "S: -1 is not a size"),
+        ("shape = [1, 2]", NAMED, "1x2 needs a size for each of B, S, D"),
+        ("shape = { B = 1 }", CATALOGUE, "give its Op dims=('B',)"),
+        ('shape = 1\nmode = "eval"', CATALOGUE, "unknown mode 'eval'; choose from train, inf"),
+        ("shape = 1\nautocast = true", CATALOGUE, "autocast takes one of off, bfloat16, float16"),
+        ("shape = 1\nthreshold = 0", CATALOGUE, "threshold: expected a share above 0"),
+    ],
+)
+def test_a_mistake_in_a_sweeps_newer_keys(tmp_path, lines, catalogue, words):
+    with pytest.raises(GradmarkError, match=r"s\.toml: sweep 1: ") as caught:
+        named_cases(tmp_path, lines, catalogue)
+    assert words in str(caught.value)

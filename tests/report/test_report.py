@@ -26,6 +26,7 @@ from gradmark.store.alert_log import AlertLog
 from gradmark.store.night_notes import write_notes
 from support.projects import CHECKOUT
 from support.records import CASE, measurement, write_run
+from support.surface import FIXTURES
 
 HOSTILE = "=1+1</script><img src=x onerror=alert(1)><a href='//x'>|@all [a](b) `c` {{7*7}}"
 SLOWED = Case("act", "fused", (10_000,))
@@ -213,4 +214,19 @@ def test_devices_are_compared_and_imported_results_claim_no_check(browser, proje
     expect(page.locator("#cases")).to_contain_text("cuda 1 thread on big")
     expect(page.locator("#op-theirs")).to_contain_text("no gradient was checked")
     expect(page.locator("#op-theirs .badge")).to_have_count(0)
+    assert trouble == []
+
+
+def test_charts_use_the_names_of_sizes_and_select_the_mode(browser, project):
+    store = shutil.copytree(FIXTURES / "store-v2", project.root / "results")
+    report = report_on_store(Settings(results=str(store)), project.root, "latest", pytest.fail)
+    page, trouble = browser.new_page(), []
+    page.on("pageerror", lambda error: trouble.append(error))
+    page.set_content(to_html(report))
+    page.select_option("#op-norm select[name=mode]", "inference")
+    axis = "[chart.layout.xaxis.title.text, chart.data[1].x]"
+    assert plotted(page, "#op-norm .scaling", axis) == ["S", [16, 64]]
+    assert plotted(page, "#op-norm .phases", "chart.data.length") == 1
+    expect(page.locator("#op-norm select[name=shape]")).to_have_value("B=2 S=64 D=256")
+    expect(page.locator("#op-dropout .finding")).to_contain_text("values were not compared")
     assert trouble == []

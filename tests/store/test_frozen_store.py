@@ -12,6 +12,7 @@ from gradmark.store.header_file import header_text
 from gradmark.store.night_notes import is_nightly, read_notes, write_notes
 from gradmark.store.run_writer import RunWriter
 from gradmark.store.runs import stored_runs
+from gradmark.store.series import read_series
 from support.surface import FIXTURES
 
 
@@ -77,3 +78,24 @@ def test_what_is_read_is_written_back_under_the_same_names(store, tmp_path):
 
 def read_json(path):
     return json.loads(path.read_text())
+
+
+@pytest.mark.filterwarnings("error")
+def test_both_formats_open_side_by_side_with_modes_kept_apart(store):
+    shutil.copytree(FIXTURES / "store-v2", store, dirs_exist_ok=True)
+    frame = gradmark.load(store)
+    assert frame.groupby(["op", "mode"]).size().to_dict() == {
+        ("rmsnorm", "train"): 21,
+        ("norm", "train"): 4,
+        ("norm", "inference"): 4,
+        ("loss", "train"): 2,
+        ("dropout", "train"): 2,
+    }
+    assert frame.autocast.eq("off").all()
+    assert frame.backward_s.isna().tolist() == frame["mode"].eq("inference").tolist()
+    series = read_series(stored_runs(store, pytest.fail), pytest.fail)
+    newer = {each.case for each in series if each.case.op != "rmsnorm"}
+    assert {each.id for each in newer} == {*AlertLog(store, pytest.fail).baselines}
+    assert {(x.sizes, x.threshold) for x in newer if x.op == "loss"} == {
+        ("tokens=64 vocabulary=1000", 0.1)
+    }

@@ -1,6 +1,7 @@
 import json
 import shutil
 import warnings
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
@@ -14,7 +15,7 @@ from gradmark.report.gather import report_on_store
 from gradmark.report.markdown import to_markdown
 from gradmark.store.run_writer import RunWriter
 from gradmark.store.runs import stored_runs
-from support.records import measurement, write_run
+from support.records import CASE, measurement, write_run
 
 COLUMNS = (
     "run_id started commit op implementation shape dtype device threads params status reason "
@@ -126,3 +127,12 @@ def test_damage_anywhere_costs_at_most_its_own_run(tmp_path_factory, data, seal)
         assert gradmark.load(store).run_id.eq(whole.name).sum() == 2
     report = report_on_store(Settings(results=str(store)), store, whole.name, lambda text: None)
     assert "2 cases: 1 ok, 1 error" in to_markdown(report)
+
+
+def test_only_a_run_with_a_newer_kind_of_case_is_written_as_format_2(tmp_path):
+    cases = [replace(CASE, dims=("B", "D"), threshold=0.1), replace(CASE, autocast="float16")]
+    folders = [write_run(tmp_path, [measurement(case=x)], night) for night, x in enumerate(cases)]
+    headers = (json.loads((folder / "run.json").read_text()) for folder in folders)
+    assert [each["format_version"] for each in headers] == [1, 2]
+    found = [run.read().measurements[0].case for run in stored_runs(tmp_path, pytest.fail)]
+    assert list(map(vars, found)) == list(map(vars, cases))

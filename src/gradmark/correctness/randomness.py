@@ -85,7 +85,7 @@ def draw_alike(function: Callee, reference: Reference) -> bool:
     rounding = torch.finfo(coarsest([reference.inputs.coarsest_dtype, reference.precision])).eps
     if all(_are_proportional(a, b, max(4 * rounding, 1e-4)) for a, b in pairs):
         return True
-    return _draws_of(function, reference.inputs) == _draws_of(reference.function, reference.wide)
+    return draws_of(function, reference.inputs) == draws_of(reference.function, reference.wide)
 
 
 def _are_proportional(ours: Tensor, theirs: Tensor, share: float) -> bool:
@@ -100,7 +100,8 @@ def _are_proportional(ours: Tensor, theirs: Tensor, share: float) -> bool:
     )
 
 
-def _draws_of(function: Callee, inputs: Inputs) -> list[object]:
+def draws_of(function: Callee, inputs: Inputs) -> list[object]:
+    """It sees them even in a function that seeds the generator itself, and restores it."""
     log = _DrawLog()
     with log:
         call_forward(function, inputs)

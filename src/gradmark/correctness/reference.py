@@ -65,6 +65,7 @@ class Reference:
     ) -> None:
         self.function, self.inputs, self.seed = function, inputs, seed
         self.wide, call = _first_call(function, inputs, widens)
+        self._random_state = random_state()
         self.results = replace(call.results, tensors=tuple(x.detach() for x in call.outputs))
         self.is_attached = [output.requires_grad for output in call.outputs]
         self.cotangents = cotangents or make_cotangents(call.outputs, _exact_in(inputs), seed)
@@ -109,9 +110,7 @@ class Reference:
     @cached_property
     def is_random(self) -> bool:
         seed_forward(self.wide)
-        untouched = random_state()
-        call_forward(self.function, self.wide)
-        return random_state() != untouched or self._draws_on_a_card()
+        return random_state() != self._random_state or self._draws_on_a_card()
 
     def at(self, inputs: Inputs, cotangents: Cotangents | None = None) -> Answer | None:
         """The answer on nearby inputs; None if they are outside the reference's domain."""

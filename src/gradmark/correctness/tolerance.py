@@ -116,7 +116,14 @@ class Tolerance:
     def _narrow(self) -> Answer | None:
         evaluation = self._reference.narrow
         narrow = flatten(evaluation, self._reference.inputs) if evaluation else []
-        return narrow if [*map(len, narrow)] == [*map(len, self._reference.answer)] else None
+        answer = self._reference.answer
+        if [*map(len, narrow)] != [*map(len, answer)]:
+            return None
+        # torch may draw other numbers in another dtype, and that difference is no rounding.
+        is_far = any(
+            largest(a - b) > _CEILING * largest(b) for a, b in zip(narrow, answer, strict=True)
+        )
+        return None if is_far and self._reference.is_random else narrow
 
     @cached_property
     def _noise(self) -> list[_Noise]:

@@ -30,7 +30,9 @@ def flatten_results(returned: object, dtype: torch.dtype, device: torch.device) 
             tensors.append(as_real(_dense(value)))
             names.append(f"{name} (as real and imaginary parts)" if value.is_complex() else name)
         elif any(map(is_inexact, tensors_within(value))):
-            unchecked.append(f"{name} is a {type(value).__name__} that holds tensors")
+            unchecked.append(
+                f"{name} is an object of type {type(value).__name__} that holds tensors"
+            )
     if not tensors:
         raise TypeError(
             "an op must return tensors, alone or in tuples, lists, dicts or dataclasses, "

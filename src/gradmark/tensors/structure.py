@@ -74,6 +74,7 @@ class Structure:
     builders: tuple[Builder, ...]  # one for each argument
     keywords: tuple[str, ...] = ()  # of the last arguments
     unchecked: tuple[tuple[Place, str], ...] = ()  # what may have a gradient and is no leaf
+    places: tuple[Place, ...] = ()  # of everything, leaf or not
 
     def build(self, target: Target) -> tuple[list[Any], dict[str, Any]]:
         values = [builder(target) for builder in self.builders]
@@ -83,13 +84,12 @@ class Structure:
     def select(self, keyword: str, address: Address, also_known: Sequence[str] = ()) -> list[int]:
         """The positions of the leaves that a declaration names."""
         found = [i for i, x in enumerate(self.leaves) if any(p.is_under(address) for p in x.places)]
-        if found or any(place.is_under(address) for place, _ in self.unchecked):
+        if found or any(place.is_under(address) for place in self.places):
             return found
         if isinstance(address, int):
             count = len(self.builders)
             raise DeclarationError(f"{keyword}: there is no input {address} among the {count}")
-        places = [place for leaf in self.leaves for place in leaf.places]
-        known = {x for p in places for x in (*p.names, *replace(p, suffix="").names)}
+        known = {x for place in self.places for x in place.names}
         names = [*(name for name in known if not name.startswith("input ")), *also_known]
         raise DeclarationError(
             f"{keyword}: {unknown('input', address, names, '' if names else 'give its position')}"
@@ -111,7 +111,11 @@ def flatten_arguments(
     places += [Place(i, name) for i, name in enumerate(keywords, len(positional))]
     builders = tuple(map(flattener.add_argument, [*positional, *keywords.values()], places))
     structure = Structure(
-        tuple(flattener.leaves), builders, tuple(keywords), tuple(flattener.unchecked)
+        tuple(flattener.leaves),
+        builders,
+        tuple(keywords),
+        tuple(flattener.unchecked),
+        tuple(flattener.places),
     )
     return flattener.values, structure
 
@@ -121,6 +125,7 @@ class _Flattener:
         self.values: list[Any] = []
         self.leaves: list[Leaf] = []
         self.unchecked: list[tuple[Place, str]] = []
+        self.places: list[Place] = []
         self._constant = constant
         self._positions: dict[tuple[int, bool], int] = {}  # by id, and whether it is constant
 
@@ -134,6 +139,7 @@ class _Flattener:
 
     def _add(self, value: Any, place: Place) -> Builder | None:
         """None for what can be passed as it is."""
+        self.places.append(place)
         if isinstance(value, Tensor):
             return self._add_tensor(value, place, "plain")
         if isinstance(value, nn.Module):
@@ -163,6 +169,7 @@ class _Flattener:
         )
 
     def _add_tensor(self, tensor: Tensor, place: Place, role: Role) -> Builder:
+        self.places.append(place)
         is_frozen = role == "buffer" or (role == "parameter" and not tensor.requires_grad)
         is_constant = is_frozen or not is_inexact(tensor) or self._is_constant(place)
         if kind := unusual_kind(tensor):
@@ -198,7 +205,7 @@ class _Flattener:
     def _note_hidden_tensors(self, value: object, place: Place, kind: str = "") -> None:
         if not self._is_constant(place) and any(map(is_inexact, tensors_within(value))):
             kind = kind or type(value).__name__
-            self.unchecked.append((place, f"a {kind} that holds tensors"))
+            self.unchecked.append((place, f"an object of type {kind} that holds tensors"))
 
     def _is_constant(self, place: Place) -> bool:
         return any(map(place.is_under, self._constant))

@@ -10,7 +10,7 @@ from gradmark.correctness.checker.precision import single_precision_part
 from gradmark.correctness.checker.subject import Subject
 from gradmark.correctness.checker.trial import Fault, Trial
 from gradmark.correctness.oracle import Mismatch
-from gradmark.correctness.randomness import Basis
+from gradmark.correctness.randomness import Basis, draws_of
 from gradmark.tensors.inputs import Inputs
 from gradmark.tensors.leaves import coarsest
 
@@ -25,10 +25,8 @@ def reference_trials(subject: Subject) -> Iterator[Trial]:
             return None
         # torch.normal, say, draws a sample that has no gradient by definition.
         gradients = reference.answer[len(reference.evaluation.outputs) :]
-        if (
-            reference.is_random
-            and not gradients[inputs.differentiated.index(fault.what.position)].any()
-        ):
+        is_zero = not gradients[inputs.differentiated.index(fault.what.position)].any()
+        if is_zero and draws_of(reference.function, reference.wide):
             return None
         return Fault(f"in the reference {fault.what}", inputs, fault.cotangents)
 
