@@ -14,11 +14,13 @@ import torch
 from gradmark.config.settings import Settings, read_settings
 from gradmark.config.suites import Sweep
 from gradmark.config.toml_files import validate
+from gradmark.correctness.checker.module_arguments import calling, with_modules, with_one_state
 from gradmark.correctness.checker.reference_choice import ReferenceChoice, choose_reference
 from gradmark.measure.devices import describe_machine, device_for
 from gradmark.model.case import Case, by_point
 from gradmark.model.declarations import Address
 from gradmark.model.errors import GradmarkError
+from gradmark.model.findings import REFERENCE
 from gradmark.model.op import Contract, Function, Op, created_ops
 from gradmark.model.records import Interval, Measurement, Run, Status
 from gradmark.project.layout import Project
@@ -86,13 +88,14 @@ def benchmark(
         raise GradmarkError(f"benchmark: shape: {error}") from None
     project = Project(Path.cwd())
     settings = read_settings(project, budget=budget)
-    first = next(iter(functions.values()))
-    op = Op(
-        name,
-        inputs=inputs or _normal_inputs(first, params or {}),
-        reference=reference or first,
-        gradient=gradient,
-    )
+    first = next(iter(functions))
+    inputs = inputs or _normal_inputs(functions[first], params or {})
+    functions |= {} if reference is None else {REFERENCE: reference}
+    if modules := with_one_state(functions):
+        inputs = with_modules(inputs, modules)
+        functions = {label: calling(label, module) for label, module in modules.items()}
+    oracle = functions.pop(REFERENCE, functions[first])
+    op = Op(name, inputs=inputs, reference=oracle, gradient=gradient)
     created_ops.remove(op)  # it is no part of any project
     for label, function in functions.items():
         op.implementation(label, mutates=mutates, tolerance=tolerance)(function)

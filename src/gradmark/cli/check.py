@@ -11,6 +11,7 @@ from gradmark.cli.exit_codes import exit_code
 from gradmark.cli.output import print_json
 from gradmark.model.axes import parse_mode
 from gradmark.model.errors import GradmarkError, unknown
+from gradmark.model.findings import REFERENCE
 from gradmark.model.probes import DEFAULT, PROBE_LOCATIONS
 
 
@@ -84,6 +85,7 @@ def check(
                 "implementation": review.implementation,
                 "mode": review.mode,
                 "status": review.status,
+                "power": review.power,
                 "findings": [
                     {"probe": each.probe, "severity": each.severity, "message": each.message}
                     for each in review.findings
@@ -92,5 +94,9 @@ def check(
             for review in results
         )
     else:
-        console.say(wording.tally_statuses((review.status for review in results), "implementation"))
+        console.say(
+            wording.tally_statuses(
+                (x.status for x in results if x.implementation != REFERENCE), "implementation"
+            )
+        )
     raise Exit(exit_code(results, strict))

@@ -25,6 +25,9 @@ def compare(
     base_python: Annotated[
         str | None, Option(metavar="PYTHON", help="Run BASE in this environment.")
     ] = None,
+    probes: Annotated[
+        bool, Option("--probes", help="Run the gradient probes on both, and fail on a new finding.")
+    ] = False,
     build: options.Build = None,
     threshold: options.Threshold = None,
     budget: options.CompareBudget = None,
@@ -41,6 +44,7 @@ def compare(
     """
     from gradmark.compare.checkouts import Checkouts, cases_on_either, revision_label
     from gradmark.compare.compare import both_checkouts, compare_checkouts
+    from gradmark.compare.probes import with_probes
     from gradmark.config.suites import read_suites
     from gradmark.project.revisions import Repository
     from gradmark.report.terminal import console
@@ -65,6 +69,8 @@ def compare(
         cases = cases_on_either(plans, suites, selection)
         labels = revision_label(old), revision_label(new)
         compared = compare_checkouts(*plans, cases, labels, console.progress_bar)
+        if probes:
+            compared = with_probes(compared, *plans, cases, console.progress_bar)
     if base_python and not any(row.interval for row in compared.comparisons):
         raise GradmarkError(f"no case ran on both Pythons; {compared.comparisons[0].reason}")
     _conclude(compared, report, json)
@@ -111,7 +117,9 @@ def _conclude(compared: "ComparisonSet", reports: list[str] | None, json: bool) 
 
         write_reports(report_on_comparisons(compared), reports)
     own = [row.verdict for row in compared.comparisons if not row.third_party]
-    code = exit_code(compared.measurements, has_regressed=Verdict.REGRESSED in own)
+    code = exit_code(
+        [*compared.measurements, *compared.new_findings], has_regressed=Verdict.REGRESSED in own
+    )
     if code is ExitCode.FINE and nothing_was_compared(compared.comparisons):
         warn("no case was measured on both sides, so nothing was compared")
         code = ExitCode.NOTHING_MEASURED

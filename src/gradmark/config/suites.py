@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import BeforeValidator, Field, create_model, model_validator
 
-from gradmark.config.thresholds import parse_share
+from gradmark.config.thresholds import parse_sweep_share
 from gradmark.config.toml_files import Table, read_toml, validate
 from gradmark.model.axes import AXES, Axis
 from gradmark.model.case import Case, Params
@@ -116,7 +116,7 @@ class Sweep(_Axes):
     op: str
     implementations: Annotated[list[str] | None, BeforeValidator(_listed)] = None
     params: dict[str, Annotated[list[Any], _each(_param)]] = Field(default={})
-    threshold: Annotated[float | None, BeforeValidator(parse_share)] = None
+    threshold: Annotated[float | None, BeforeValidator(parse_sweep_share)] = None
 
     @model_validator(mode="after")
     def _limit_size(self) -> "Sweep":

@@ -22,6 +22,14 @@ def parse_share(given: object) -> float:
     return share
 
 
+def parse_sweep_share(given: object) -> float:
+    """A bare 10 is far likelier to mean 10% than 1,000%."""
+    share = parse_share(given)
+    if share > 1 and "%" not in str(given):
+        raise ValueError(f'{given} is ambiguous: write "{share:g}%" or "{100 * share:g}%"')
+    return share
+
+
 def parse_overrides(given: object) -> Overrides:
     """Keys are ops or metrics. An op's value may be a table of metrics."""
     if not isinstance(given, Mapping):

@@ -26,6 +26,7 @@ from gradmark.model.declarations import (
 )
 from gradmark.model.dtypes import dtype_name
 from gradmark.model.errors import unknown
+from gradmark.model.findings import apart_from_reference
 from gradmark.model.op import Contract, Function
 from gradmark.model.probes import DEFAULT
 from gradmark.model.waivers import WAIVED, with_waivers
@@ -71,10 +72,11 @@ def assert_gradients(
     with random_state_kept(), torch.enable_grad():
         function, reference, given = _flattened(fn, reference, inputs, declared)
         subject = subject_of_function(function, replace(given, seed=seed), reference, gradient)
-        runner = ProbeRunner(
-            replace(subject, tolerance=_also_for_probes(shares, given)), DEFAULT, waivers
+        runner = ProbeRunner(replace(subject, tolerance=_also_for_probes(shares, given)), DEFAULT)
+        unsound, findings = apart_from_reference(
+            with_waivers(runner.findings(), waivers, runner.probes_run)
         )
-        findings = with_waivers(runner.findings(), waivers, runner.probes_run)
+    findings = [unsound] if unsound else findings
     failing = ("error", "warning") if strict else ("error",)
     for finding in findings:
         is_shown = finding.severity == "warning" or finding.is_caveat

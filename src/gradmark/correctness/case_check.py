@@ -1,17 +1,21 @@
 """The check that comes before a case is timed: one call, on the case's own inputs."""
 
-from gradmark.correctness.checker.differences import contradiction
-from gradmark.correctness.checker.wide_differences import TOO_COARSE, can_resolve
+from dataclasses import replace
+
+from gradmark.correctness.caveats import MAX_POWER, caveats_of
+from gradmark.correctness.checker.differences import contradiction, power_of_differences
+from gradmark.correctness.checker.soundness import UNSOUND_REFERENCE, own_contradiction
+from gradmark.correctness.fine.judge import FineJudge
 from gradmark.correctness.oracle import Agreement, Mismatch, Oracle
-from gradmark.correctness.overwrites import finish_watched
+from gradmark.correctness.overwrites import finish_watched, left_differently
 from gradmark.correctness.randomness import Basis, basis_for
 from gradmark.correctness.reference import Reference, largest, own_reference
 from gradmark.model.dtypes import dtype_name
-from gradmark.model.findings import CaseCheck, not_checked
+from gradmark.model.findings import CaseCheck, Finding, worst
 from gradmark.model.op import Contract, Implementation
 from gradmark.model.records import Status
 from gradmark.tensors.calls import call_forward
-from gradmark.tensors.inputs import Callee, OnLeaves
+from gradmark.tensors.inputs import Callee, Inputs, OnLeaves
 
 
 def check_case(
@@ -33,31 +37,57 @@ def check_case(
     call = call_forward(function, inputs)
     if malformed := oracle_of(reference).malformed(call.results):
         return CaseCheck(Status.WRONG, "; ".join(map(str, malformed)))
+    side_effect = left_differently(reference, call, share)
     evaluation, overwritten = finish_watched(call, reference.cotangents)
-    agreement = oracle_of(reference).compare(evaluation)
+    oracle, power = oracle_of(reference), None
+    agreement = oracle.compare(evaluation)
     basis = basis_for(function, reference, contract) if agreement.mismatches else Basis.REFERENCE
-    unchecked = [*inputs.unchecked, *reference.results.unchecked]
-    if basis is Basis.NARROW_REFERENCE:
-        narrow = Reference(reference.function, inputs, reference.seed, reference.cotangents, False)
-        agreement = oracle_of(narrow).compare(evaluation)
-    elif basis is Basis.REFERENCE_GRADIENT:
-        agreement = oracle_of(reference, compares_values=False).compare(evaluation)
-    elif basis is Basis.OWN_FORWARD:
+    if basis is Basis.OWN_FORWARD:
         own = Reference(
             own_reference(function, False), inputs, reference.seed, reference.cotangents
         )
         fault = contradiction(own, share)
         agreement = Agreement((fault.what,) if fault and isinstance(fault.what, Mismatch) else ())
-        unchecked += [] if fault or can_resolve(own) else [TOO_COARSE]
+        power = None if fault else power_of_differences(own, share)
     elif not basis.can_judge:
         agreement = Agreement(())
+    else:
+        if basis is not Basis.REFERENCE:
+            oracle = _on_basis(oracle, basis, inputs)
+            agreement = oracle.compare(evaluation)
+        if not agreement.mismatches:
+            judge = FineJudge(function, oracle, evaluation)
+            mismatch = judge.mismatch()
+            agreement = replace(agreement, mismatches=(mismatch,) if mismatch else ())
+            power = None if mismatch else judge.power(MAX_POWER)
+        if reason := _fault_of_the_reference(oracle, agreement):
+            return CaseCheck(Status.ERROR, reason)
 
     errors = agreement.value_error, agreement.grad_error
     faults = [*map(str, agreement.mismatches)]
-    if overwritten and "mutation" not in declared.waive:
-        faults.append(overwritten)
+    caveats = [] if faults else caveats_of(function, call, reference, basis, power)
+    if "mutation" not in declared.waive:
+        faults += [overwritten] if overwritten else []
+        caveats += [Finding("mutation", Status.SUSPECT, side_effect)] if side_effect else []
     if faults:
         return CaseCheck(Status.WRONG, "; ".join(faults), *errors)
-    caveats = [basis.value, not_checked(unchecked)]
-    status = Status.OK if basis.can_judge and not unchecked else Status.SUSPECT
-    return CaseCheck(status, "; ".join(filter(None, caveats)) or None, *errors)
+    status = worst(Status.OK, *(each.status for each in caveats))
+    return CaseCheck(status, "; ".join(each.message for each in caveats) or None, *errors, power)
+
+
+def _on_basis(oracle: Oracle, basis: Basis, inputs: Inputs) -> Oracle:
+    if basis is Basis.REFERENCE_GRADIENT:
+        return replace(oracle, compares_values=False)
+    wide = oracle.reference
+    return replace(
+        oracle, reference=Reference(wide.function, inputs, wide.seed, wide.cotangents, False)
+    )
+
+
+def _fault_of_the_reference(oracle: Oracle, agreement: Agreement) -> str | None:
+    """An implementation is not blamed for differing from a gradient that is no derivative."""
+    mismatches = agreement.mismatches
+    if oracle.contract != "exact" or not mismatches or not all(x.is_gradient for x in mismatches):
+        return None
+    fault = own_contradiction(oracle.reference)
+    return f"{fault.what}: {UNSOUND_REFERENCE}" if fault else None

@@ -31,6 +31,7 @@ class Mismatch:
     expected: Tensor | None = None
     off: Tensor | None = None
     dtype: torch.dtype = torch.float64  # its own
+    cause: str | None = None  # the likely one, where the judgement that found it tells
 
     def __str__(self) -> str:
         return f"{'the gradient of ' if self.is_gradient else ''}{self.name} {self.description}"
@@ -101,14 +102,15 @@ class Oracle:
             _relative(error.masked_fill(suspect & ~wrong, 0), size)
             for error, suspect, wrong, size in zip(errors, suspects, off, sizes, strict=True)
         ]
+        tensors = (*evaluation.outputs, *evaluation.gradients)
         return Agreement(
             tuple(
-                self._mismatch(
+                self.mismatch(
                     index,
                     evaluation,
                     actual[index],
                     errors[index].masked_fill(~wrong, -1),
-                    relative[index],
+                    _summary(tensors[index], actual[index], wrong, relative[index]),
                 )
                 for index, wrong in enumerate(off)
                 if wrong.any()
@@ -118,6 +120,10 @@ class Oracle:
             if reference.inputs.is_inference
             else max(relative[count:], default=None),
         )
+
+    def is_in_range(self, expected: Tensor, dtype: torch.dtype) -> Tensor:
+        ranges = (torch.finfo(x).max for x in (dtype, self.reference.inputs.autocast) if x)
+        return expected.abs() <= min(ranges)
 
     def _is_floating(self, index: int) -> bool:
         outputs = self.reference.evaluation.outputs
@@ -129,8 +135,7 @@ class Oracle:
         errors = (actual - expected).abs_().nan_to_num_(math.inf, math.inf)
         if not self._is_floating(index):
             return errors
-        ranges = (torch.finfo(x).max for x in (dtype, self.reference.inputs.autocast) if x)
-        is_evidence = expected.abs() <= min(ranges)
+        is_evidence = self.is_in_range(expected, dtype)
         if index < self._output_count:
             is_evidence |= expected.isinf() & (actual != expected)
         return errors.masked_fill_(~is_evidence, 0)
@@ -168,8 +173,8 @@ class Oracle:
         found, wanted = (str(x).removeprefix("torch.") for x in (output.dtype, accepted[0]))
         return f"is {found}, expected {wanted}"
 
-    def _mismatch(
-        self, index: int, evaluation: Evaluation, actual: Tensor, errors: Tensor, error: float
+    def mismatch(
+        self, index: int, evaluation: Evaluation, actual: Tensor, errors: Tensor, summary: str
     ) -> Mismatch:
         """`errors` is negative wherever it is right."""
         inputs, expected = self.reference.inputs, self.reference.answer[index]
@@ -177,13 +182,6 @@ class Oracle:
         own = evaluation.outputs[index] if gradient < 0 else inputs.variables[gradient]
         shape, off, worst = own.shape, errors >= 0, int(errors.argmax())
         place = [int(each) for each in torch.unravel_index(torch.tensor(worst), shape or (1,))]
-        if gradient >= 0 and evaluation.gradients[gradient] is None:
-            summary = "is missing (None)"
-        elif not actual.any():
-            summary = "is all zeros"
-        else:
-            size = f"off by {error:.2g} of its size" if math.isfinite(error) else "not finite"
-            summary = f"is {size}{_share(off)}"
         position = index if gradient < 0 else inputs.differentiated[gradient]
         got, wanted = distinct(float(actual[worst]), float(expected[worst]))
         return Mismatch(
@@ -196,6 +194,15 @@ class Oracle:
             off.view(shape),
             own.dtype,
         )
+
+
+def _summary(given: Tensor | None, actual: Tensor, off: Tensor, error: float) -> str:
+    if given is None:
+        return "is missing (None)"
+    if not actual.any():
+        return "is all zeros"
+    size = f"off by {error:.2g} of its size" if math.isfinite(error) else "not finite"
+    return f"is {size}{_share(off)}"
 
 
 def _is_cut_off(errors: Tensor, floor: float, size: float) -> bool:

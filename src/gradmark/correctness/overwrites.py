@@ -1,11 +1,14 @@
-"""Finds what a call overwrites without saying so."""
+"""Finds what a call overwrites without saying so, and what it should write and does not."""
 
 from collections.abc import Iterable
 
+import torch
 from torch import Tensor
 
+from gradmark.correctness.reference import Reference, largest
 from gradmark.tensors.calls import Call, Cotangents, Evaluation, fresh_cotangents
-from gradmark.tensors.leaves import have_equal_values
+from gradmark.tensors.inputs import OnLeaves
+from gradmark.tensors.leaves import coarsest, have_equal_values
 
 
 def finish_watched(call: Call, cotangents: Cotangents) -> tuple[Evaluation, str | None]:
@@ -45,3 +48,29 @@ def _changed(before: Iterable[Tensor | None], after: Iterable[Tensor | None]) ->
 
 def _address(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
+
+
+def left_differently(reference: Reference, call: Call, tolerance: float) -> str | None:
+    """Compares what forward leaves in the arguments, such as a cache or running statistics."""
+    inputs = call.inputs
+    if reference.is_random or isinstance(reference.function, OnLeaves):
+        return None
+    for position in sorted(reference.overwritten.union(inputs.positions_of("buffer"))):
+        before, after = inputs.leaves[position], call.leaves[position].detach()
+        # A counter of batches is bookkeeping, which a functional form leaves out.
+        is_counter = position in inputs.positions_of("buffer") and not before.is_floating_point()
+        # What the reference also returns, an implementation may return without writing it.
+        is_returned = position in reference.returned and have_equal_values(before, after)
+        if is_counter or is_returned:
+            continue
+        expected = reference.final_leaves.get(position, before).detach().double()
+        rounding = 4 * torch.finfo(coarsest([before.dtype, reference.precision])).eps
+        # Of the update, which may have come from half-precision activations.
+        share = max(1e-3, 4 * torch.finfo(inputs.coarsest_dtype).eps, tolerance)
+        update = largest(expected - before) if expected.shape == before.shape else 0
+        allowed = rounding * largest(expected) + share * update
+        if after.shape != expected.shape or not torch.allclose(
+            after.cpu().double(), expected, 0, allowed, equal_nan=True
+        ):
+            return f"forward leaves other values in {inputs.name_of(position)} than the reference"
+    return None

@@ -13,12 +13,13 @@ from gradmark.correctness.reference import Answer, Reference, finite_or_zero, fl
 from gradmark.model.op import Contract
 from gradmark.tensors.calls import call_forward
 from gradmark.tensors.inputs import Callee, Inputs
-from gradmark.tensors.leaves import coarsest, unusual_kind
+from gradmark.tensors.leaves import coarsest, have_equal_values, unusual_kind
 
 MAX_SEEDS = 48
 ENOUGH_ELEMENTS = 256  # that the seed has changed, for a correlation to mean something
 MIN_CORRELATION = 0.5  # between the two sides' changes from seed to seed, if they draw alike
 _OTHER_DRAWS = "it draws other random numbers than the reference, so its values were not compared"
+NO_DRAWS = "whether it is random at all: the reference's results follow the seed, and its do not"
 
 
 class Basis(Enum):
@@ -53,6 +54,17 @@ def basis_for(function: Callee, reference: Reference, contract: Contract) -> Bas
     first, second = (_joined(_answer(function, reference, inputs.seed), reference) for _ in "12")
     is_repeatable = largest(first - second) <= 0.02 * largest(first)
     return Basis.OWN_FORWARD if is_repeatable else Basis.UNREPEATABLE
+
+
+def ignores_the_seed(function: Callee, reference: Reference) -> bool:
+    """Whether it gives one result under every seed that changes the reference's."""
+    count = len(reference.evaluation.outputs)
+    first = _joined(_answer(function, reference, reference.inputs.seed), reference)
+    seeds = [seed for seed, change in _changes(reference) if any(map(Tensor.any, change[:count]))]
+    return bool(seeds) and all(
+        have_equal_values(first, _joined(_answer(function, reference, seed), reference))
+        for seed in seeds
+    )
 
 
 def draw_alike(function: Callee, reference: Reference) -> bool:

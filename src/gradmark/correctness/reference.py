@@ -72,6 +72,12 @@ class Reference:
         self.evaluation = call.finish(self.cotangents)
         self.overwritten = call.overwritten()
         self.final_leaves = {position: call.leaves[position] for position in self.overwritten}
+        storages = {output.untyped_storage().data_ptr() for output in call.outputs}
+        self.returned = {
+            position
+            for position, leaf in self.final_leaves.items()
+            if leaf.untyped_storage().data_ptr() in storages
+        }
         self.wide = self.wide.with_writable(call.written)
         self.answer = flatten(self.evaluation, inputs)
 
@@ -117,6 +123,10 @@ class Reference:
         evaluation = self._evaluate(inputs, cotangents or self.cotangents)
         answer = flatten(evaluation, inputs) if evaluation else None
         return answer if answer and [*map(len, answer)] == [*map(len, self.answer)] else None
+
+    def like_wide(self, inputs: Inputs) -> Inputs:
+        """Inputs that differ from its own in their variables, as it takes them."""
+        return self.wide.with_variables(x.contiguous() for x in inputs.variables)
 
     @property
     def _narrow_inputs(self) -> Inputs:

@@ -49,6 +49,8 @@ class Tolerance:
         """Its own dtype, or a coarser one that it cannot avoid going through."""
         reference, inputs = self._reference, self._reference.inputs
         count = len(reference.evaluation.outputs)
+        if self.dtypes[index] == torch.bfloat16:
+            return torch.bfloat16  # none is coarser, so the reference need not be watched
         if index < count:
             # Half-precision inputs are exact, and a kernel can read them in float32.
             given = torch.promote_types(inputs.coarsest_dtype, torch.float32)
@@ -82,11 +84,9 @@ class Tolerance:
 
     def full(self, index: int) -> Tensor:
         """The floor, widened for conditioning, long sums, and the reference's own rounding."""
-        expected = self._reference.answer[index]
         noise, size, precision = self._noise[index], self.size(index), self.precision(index)
         epsilon, floor = torch.finfo(precision).eps, _floor(precision)
-        narrow = self._narrow[index] if self._narrow else expected
-        own_error = finite_or_zero(narrow - expected).abs()
+        own_error = self.own_error(index).abs()
         if self.is_wider_than_its_terms(index):
             allowed = max(epsilon * max(size, noise.conditioning / 2), 3 * largest(own_error))
             floor = epsilon
@@ -99,6 +99,11 @@ class Tolerance:
             )
         allowed = min(allowed, max(_CEILING * size, 4 * largest(own_error)))
         return max(allowed, floor * size, self.floor(index)) + 2 * own_error
+
+    def own_error(self, index: int) -> Tensor:
+        """The reference's, when it runs in the case's dtypes. Zero if it cannot."""
+        expected = self._reference.answer[index]
+        return finite_or_zero((self._narrow[index] if self._narrow else expected) - expected)
 
     def _size_of_terms(self, index: int) -> float:
         reference = self._reference

@@ -7,9 +7,11 @@ from typing import Any
 
 from gradmark.model.case import Case
 from gradmark.model.environment import Environment, EnvironmentChanges
+from gradmark.model.findings import Review
 from gradmark.model.records import Interval, Measurement
 
 STATUS = "status"  # the metric of a case that one side did not measure
+PROBES = "probes"  # the metric of a finding that only one side has
 
 
 class Verdict(StrEnum):
@@ -83,6 +85,7 @@ class ComparisonSet:
     environment: Environment  # of the new side
     environment_changes: EnvironmentChanges
     is_paired: bool
+    new_findings: tuple[Review, ...] = ()  # of the probes, where they ran
 
 
 @dataclass(frozen=True)

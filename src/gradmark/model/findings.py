@@ -1,7 +1,7 @@
 """What the gradient checker reports."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from gradmark.model.case import Case
@@ -9,6 +9,8 @@ from gradmark.model.devices import device_kind
 from gradmark.model.records import Status
 
 Severity = Literal["error", "warning", "note"]
+REFERENCE = "(reference)"  # in place of an implementation's name, for a fault of the op itself
+_UNDECIDED = "It differs from a reference that is itself at fault."
 _WORST_FIRST = (
     Status.WRONG,
     Status.CRASHED,
@@ -60,6 +62,22 @@ class CaseCheck:
     reason: str | None = None  # what is wrong, or else what was not checked
     value_error: float | None = None
     grad_error: float | None = None
+    power: float | None = None  # the smallest scale error that it would have found
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """What the probes cannot check of an implementation, and how small an error they can find."""
+
+    caveats: tuple[Finding, ...] = ()
+    power: float | None = None
+
+
+@dataclass(frozen=True)
+class TrialName:
+    probe: str
+    description: str
+    is_large: bool = False
 
 
 @dataclass(frozen=True)
@@ -73,6 +91,7 @@ class Review:
     third_party: bool = False
     device: str = "cpu"
     mode: str = "train"
+    power: float | None = None
 
     @property
     def key(self) -> tuple[str, str, str, str]:
@@ -93,6 +112,7 @@ class Review:
             "third_party": self.third_party,
             "device": self.device,
             **({} if self.mode == "train" else {"mode": self.mode}),
+            **({} if self.power is None else {"power": self.power}),
         }
 
     @classmethod
@@ -105,12 +125,27 @@ class Review:
             third_party=fields["third_party"],
             device=fields.get("device", "cpu"),
             mode=fields.get("mode", "train"),
+            power=fields.get("power"),
         )
 
 
 def review_key(case: Case) -> tuple[str, str, str, str]:
     """The key of the review that covers this case."""
     return case.op, case.implementation, device_kind(case.device), case.mode
+
+
+def apart_from_reference(findings: Sequence[Finding]) -> tuple[Finding | None, list[Finding]]:
+    """A fault of the reference, and the other findings, which can then blame nobody."""
+    fault = next((x for x in findings if x.probe == "reference" and x.status is Status.WRONG), None)
+    if fault is None:
+        return None, list(findings)
+    return fault, [
+        replace(each, status=Status.SUSPECT, message=f"{_UNDECIDED} {each.message}")
+        if each.status is Status.WRONG
+        else each
+        for each in findings
+        if each is not fault
+    ]
 
 
 def not_checked(leaves: Sequence[str]) -> str | None:

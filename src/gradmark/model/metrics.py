@@ -45,6 +45,7 @@ _TABLE = (
     Metric("grad_error", "gradient error", "", Kind.ERROR, True),
     Metric("setup_s", "set-up", "s", Kind.TIME, False, is_reported=False),
     Metric("host_s", "host's time", "s", Kind.TIME, False, is_reported=False),
+    Metric("power", "power", "", Kind.ERROR, False, is_reported=False),
 )
 METRICS = {metric.name: metric for metric in _TABLE}
 JUDGED = tuple(metric.name for metric in _TABLE if metric.is_judged)

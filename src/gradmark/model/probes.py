@@ -10,19 +10,29 @@ PROBE_LOCATIONS = {
     "layouts": "layouts:trials",
     "aliasing": "aliasing:trials",
     "mutation": "mutation:trials",
+    "reuse": "reuse:trials",
     "state": "state:trials",
     "repeats": "repeats:trials",
     "kinks": "kinks:trials",
+    "indices": "indices:trials",
     "sizes": "sizes:trials",
+    "half_precision": "half_precision:trials",
+    "autocast": "training:autocast_trials",
+    "checkpoint": "training:checkpoint_trials",
     "stability": "scales:stability_trials",
     "special_values": "special_values:trials",
+    "filled": "filled:trials",
     "second_order": "second_order:trials",
     "adjoint": "adjoint:trials",
     "transforms": "transforms:trials",
     "leaks": "leaks:trials",
+    "offsets": "offsets:trials",
     "edges": "edges:trials",
     "compile": "transforms:compile_trials",
 }
-FIRST = ("reference", "agreement")  # an error in one of these stops the other probes
+FIRST = ("reference", "agreement")  # these use the op's own inputs, as `run` does
 DEFAULT = tuple(name for name in PROBE_LOCATIONS if name != "compile")
-NEED_BACKWARD = ("reference", "cotangents", "subsets", "second_order", "adjoint", "transforms")
+NEED_BACKWARD = (
+    *("reference", "cotangents", "subsets", "reuse", "checkpoint"),
+    *("second_order", "adjoint", "transforms"),
+)

@@ -94,6 +94,7 @@ class Measurement:
     baseline: str | None = None
     speedup: Interval | None = None
     host_s: float | None = None
+    power: float | None = None  # the smallest scale error that its check would have found
     reported_s: float | None = None  # a total from another tool's timer, in place of processes
     environment: Environment | None = field(default=None, compare=False)  # None: the run's
 

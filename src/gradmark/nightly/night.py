@@ -13,6 +13,7 @@ from gradmark.config.suites import UNKNOWN_IMPLEMENTATIONS, Suite
 from gradmark.model.alerts import Alert, NightNotes
 from gradmark.model.case import Case
 from gradmark.model.errors import Warn
+from gradmark.model.findings import REFERENCE
 from gradmark.model.records import Run, RunHeader, Status
 from gradmark.nightly.alerting import AlertUpdater
 from gradmark.nightly.baselines import Pairings, pair_with_baselines
@@ -64,14 +65,17 @@ def nightly(
         head = head.with_suites(suites, Selection())
         head = replace(head, cases=_with_vanished(head, last, log))
         reviews = review_plan(head, bar)
+        head = head.with_reviews(reviews)
         header = new_header(names, head.environment, commit, dirty)
         with (
             RunWriter.create(settings.store, header, head.cases) as writer,
             bar(len(head.cases)) as progress,
         ):
-            tonight = run(replace(head, reviews=reviews), writer, progress)
+            tonight = run(head, writer, progress)
         pairings = (
-            pair_with_baselines(checkouts, head, tonight, log, bar) if checkouts else Pairings()
+            pair_with_baselines(checkouts, replace(head, reviews=()), tonight, log, bar)
+            if checkouts
+            else Pairings()
         )
 
     # Manual runs of a tree with uncommitted changes are left out of the history.
@@ -112,7 +116,7 @@ def _with_vanished(plan: Plan, last: LastNight, log: AlertLog) -> tuple[Case, ..
     def has_vanished(case: Case) -> bool:
         return (
             case.point in points
-            and case.implementation != UNKNOWN_IMPLEMENTATIONS
+            and case.implementation not in (UNKNOWN_IMPLEMENTATIONS, REFERENCE)
             and plan.catalogue.implementation_of(case) is None
             and log.accepted.get(case.id) is not Status.SKIPPED
         )

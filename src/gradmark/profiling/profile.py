@@ -118,5 +118,6 @@ def profile(target: ProfileTarget, parent: Path) -> Profile:
         fitting = round(TRACED_SECONDS * 1e9 / max(min(turn.samples_ns("total")), 1))
         iterations = max(1, min(fitting, MAX_ITERATIONS))
         worker.call(requests.RecordTraces(folder, iterations), timeout)
-    phases = (operator_costs(folder, phase, iterations) for phase in ("forward", "backward"))
+    traced = ("forward",) if case.is_inference else ("forward", "backward")
+    phases = (operator_costs(folder, phase, iterations) for phase in traced)
     return Profile(target.label, tuple(cost for costs in phases for cost in costs))

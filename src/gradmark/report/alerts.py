@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from gradmark.model.alerts import Alert
 from gradmark.model.commits import COMMAND_DIGITS, short_commit
+from gradmark.model.findings import REFERENCE
 from gradmark.model.records import Status
 from gradmark.report import units
 from gradmark.report.wording import change_lines
@@ -63,7 +64,10 @@ def commands_for(alert: Alert) -> dict[str, str]:
     filters = ["--op", case.op] if case.implementation == "*" else case.filters()
     selection = [*(word for suite in alert.suites for word in ("--suite", suite)), *filters]
     good, bad = (short_commit(each or "", COMMAND_DIGITS) for each in (alert.good, alert.bad))
-    if alert.status is Status.WRONG or is_from_probes:
+    if case.implementation == REFERENCE:
+        commands = {"reproduce": ["check", case.op, "--probe", "reference"]}
+        is_from_probes = True
+    elif alert.status is Status.WRONG or is_from_probes:
         device = [] if case.device == "cpu" else ["--device", case.device]
         mode = ["--mode", case.mode] if case.is_inference else []
         commands = {"reproduce": ["check", case.op, "-i", case.implementation, *device, *mode]}

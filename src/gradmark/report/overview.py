@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from gradmark.model.case import Case
-from gradmark.model.comparisons import STATUS, Verdict, by_case, nothing_was_compared
+from gradmark.model.comparisons import PROBES, STATUS, Verdict, by_case, nothing_was_compared
 from gradmark.model.metrics import METRICS, Kind
 from gradmark.model.records import Measurement, Status, Winner
 from gradmark.report import units
@@ -16,7 +16,9 @@ from gradmark.stats.ranking import across_devices
 
 ALL_WELL = "Nothing needs attention"
 _WORSE = {Kind.TIME: "slower", Kind.MEMORY: "more memory", Kind.ERROR: "less accurate"}
-_LABELS = ("wrong", "crashed", "timeout", "error", *_WORSE.values(), "missing")  # worst first
+_NEW_FINDING = "with a new finding"
+# The worst first.
+_LABELS = ("wrong", "crashed", "timeout", "error", _NEW_FINDING, *_WORSE.values(), "missing")
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,10 @@ def concerns(report: Report) -> list[Concern]:
             found.setdefault(each.case, Concern(each.status.value, each.case, text))
     for case, rows in by_case(report.notes.comparisons).items() if not report.runs else ():
         regressed = [x for x in rows if x.verdict is Verdict.REGRESSED and x.metric != STATUS]
-        if regressed and not rows[0].third_party:
+        findings = [(x.reason or "").partition("\n")[0] for x in regressed if x.metric == PROBES]
+        if findings and not rows[0].third_party:
+            found.setdefault(case, Concern(_NEW_FINDING, case, " ".join(findings)))
+        elif regressed and not rows[0].third_party:
             text = "; ".join(
                 f"{units.label_of(x.metric)} {units.change(x.interval)}" for x in regressed
             )

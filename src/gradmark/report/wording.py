@@ -12,6 +12,8 @@ from gradmark.report import units
 
 def worth_showing(rows: Sequence[Comparison]) -> list[Comparison]:
     shown = [row for row in rows if row.metric == "total_s" or row.verdict is not Verdict.UNCHANGED]
+    if any(row.metric == "total_s" and row.case.is_inference for row in rows):
+        shown = [row for row in shown if row.metric != "forward_s"]  # it is the total
     return shown or list(rows[:1])
 
 

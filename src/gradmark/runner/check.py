@@ -1,5 +1,6 @@
 """Runs the gradient probes on implementations, as many at once as there are fork servers."""
 
+import itertools
 import math
 import queue
 import shlex
@@ -11,7 +12,14 @@ from gradmark.model.case import Case, Params
 from gradmark.model.catalogue import Catalogue, ImplementationEntry, OpEntry
 from gradmark.model.devices import device_kind
 from gradmark.model.dtypes import DTYPES
-from gradmark.model.findings import Finding, Review, review_key, worst
+from gradmark.model.findings import (
+    REFERENCE,
+    Finding,
+    Review,
+    apart_from_reference,
+    review_key,
+    worst,
+)
 from gradmark.model.probes import DEFAULT
 from gradmark.model.records import Status
 from gradmark.model.shapes import Shape
@@ -23,6 +31,7 @@ from gradmark.system.hardware import usable_cpus
 from gradmark.workers.cluster import JobFailure
 from gradmark.workers.parent.probing import run_probes
 from gradmark.workers.protocol import FOR_PROBES, MAX_GPU_WORKERS
+from gradmark.workers.requests import BeginProbes
 
 MAX_VARIANTS = 8
 
@@ -33,9 +42,32 @@ class Target:
     implementation: ImplementationEntry
     variants: tuple[Params, ...]
     device: str = "cpu"
-    shape: Shape = ()  # from a suite, for an op that turns out not to be 2-D
     mode: str = "train"
-    autocast: str = "off"  # from a suite, for an op that turns out to need it
+    swept: tuple[Case, ...] = ()  # the op's cases in the suites
+
+    def case(self, params: Params) -> Case:
+        """With a shape for an op that turns out not to be 2-D, and autocast if it needs that."""
+        return Case(
+            self.op.name,
+            self.implementation.name,
+            min((each.shape for each in self.swept), key=math.prod, default=()),
+            device=self.device,
+            params=params,
+            mode=self.mode,
+            autocast=next((x.autocast for x in self.swept if x.autocast != "off"), "off"),
+        )
+
+    def sizes(self, params: Params) -> tuple[tuple[Shape, str], ...]:
+        """The suites' shapes and dtypes. The first variant stands in for params that none has."""
+        key, is_first = review_key(self.case(params)), params == self.variants[0]
+        sizes = (
+            (each.shape, each.dtype)
+            for each in self.swept
+            if review_key(each) == key
+            and not self.implementation.skip_reason(each.dtype, each.device)
+            and (each.params == params or (is_first and each.params not in self.variants))
+        )
+        return tuple(dict.fromkeys(sizes))
 
 
 def variants_of(op: OpEntry, cases: Iterable[Case]) -> tuple[Params, ...]:
@@ -44,12 +76,8 @@ def variants_of(op: OpEntry, cases: Iterable[Case]) -> tuple[Params, ...]:
     return op.example_params or tuple(swept)[:MAX_VARIANTS] or (Params(),)
 
 
-def smallest_shape(op: OpEntry, cases: Iterable[Case]) -> Shape:
-    return min((case.shape for case in cases if case.op == op.name), key=math.prod, default=())
-
-
-def swept_autocast(op: OpEntry, cases: Iterable[Case]) -> str:
-    return next((x.autocast for x in cases if x.op == op.name and x.autocast != "off"), "off")
+def cases_of(op: OpEntry, cases: Iterable[Case]) -> tuple[Case, ...]:
+    return tuple(case for case in cases if case.op == op.name)
 
 
 def targets_of(catalogue: Catalogue, cases: Sequence[Case]) -> list[Target]:
@@ -59,15 +87,7 @@ def targets_of(catalogue: Catalogue, cases: Sequence[Case]) -> list[Target]:
         if review_key(case) not in targets:
             op = catalogue.ops[case.op]
             entry, variants = op.implementations[case.implementation], variants_of(op, cases)
-            target = Target(
-                op,
-                entry,
-                variants,
-                case.device,
-                smallest_shape(op, cases),
-                case.mode,
-                swept_autocast(op, cases),
-            )
+            target = Target(op, entry, variants, case.device, case.mode, cases_of(op, cases))
             targets[review_key(case)] = target
     return list(targets.values())
 
@@ -87,7 +107,7 @@ class Checker:
         if "transforms" in self.probes:  # preload now, or a worker and then its server import them
             self.plan.fork_servers.want(FOR_PROBES)
 
-        def review(target: Target) -> Review:
+        def review(target: Target) -> list[Review]:
             slot = slots.get()  # a fork server takes one request at a time
             try:
                 self.plan.fork_servers.refresh(slot)
@@ -97,54 +117,44 @@ class Checker:
 
         pool = ThreadPoolExecutor(count)
         try:
-            yield from pool.map(review, targets)
+            yield from _each_once(itertools.chain.from_iterable(pool.map(review, targets)))
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
-    def _review(self, target: Target, slot: int) -> Review:
+    def _review(self, target: Target, slot: int) -> list[Review]:
+        """The implementation's, after the op's own if its reference is at fault."""
         op, entry = target.op, target.implementation
         kind = device_kind(target.device)
+        review = Review(
+            op.name, entry.name, Status.SKIPPED, (), entry.third_party, kind, target.mode
+        )
         dtype = (entry.dtypes or DTYPES)[0]
         absence = self.plan.device_skip_reasons[target.device]
         if skip_reason := absence or entry.skip_reason(dtype, target.device):
-            skipped = Finding("agreement", Status.SKIPPED, skip_reason)
-            return Review(
-                op.name,
-                entry.name,
-                Status.SKIPPED,
-                (skipped,),
-                entry.third_party,
-                kind,
-                target.mode,
-            )
+            return [replace(review, findings=(Finding("agreement", Status.SKIPPED, skip_reason),))]
         findings: list[Finding] = []
-        is_skipped, probes_run = True, set[str]()
+        is_skipped, probes_run, powers = True, set[str](), []
         for params in target.variants:
-            case = Case(
-                op.name,
-                entry.name,
-                target.shape,
-                device=target.device,
-                params=params,
-                mode=target.mode,
-                autocast=target.autocast,
-            )
-            spec, timeout = self.plan.case_spec(case), self.plan.settings.timeout
-            found, ran = run_probes(self.plan.fork_servers, slot, spec, self.probes, timeout)
-            is_skipped &= bool(found) and all(each.status is Status.SKIPPED for each in found)
-            probes_run |= ran
+            spec, timeout = self.plan.case_spec(target.case(params)), self.plan.settings.timeout
+            begin = BeginProbes(tuple(self.probes), target.sizes(params))
+            probed = run_probes(self.plan.fork_servers, slot, spec, begin, timeout)
+            is_skipped &= {each.status for each in probed.findings} == {Status.SKIPPED}
+            probes_run |= probed.probes_run
+            powers += [] if probed.power is None else [probed.power]
             seen = {(each.probe, each.status, each.is_caveat) for each in findings}
             findings += [
                 self._completed(each, target, params)
-                for each in found
+                for each in probed.findings
                 if (each.probe, each.status, each.is_caveat) not in seen
             ]
         waive = {probe: self.plan.project.scrubbed(reason) for probe, reason in entry.waive.items()}
-        findings = with_waivers(findings, waive, probes_run)
+        unsound, findings = apart_from_reference(with_waivers(findings, waive, probes_run))
         status = Status.SKIPPED if is_skipped else worst(Status.OK, *(x.status for x in findings))
-        return Review(
-            op.name, entry.name, status, tuple(findings), entry.third_party, kind, target.mode
-        )
+        power = max(powers, default=None) if status.is_correct else None
+        review = replace(review, status=status, findings=tuple(findings), power=power)
+        if unsound is None:
+            return [review]
+        return [Review(op.name, REFERENCE, Status.WRONG, (unsound,), entry.third_party), review]
 
     def _completed(self, finding: Finding, target: Target, params: Params) -> Finding:
         lines = [finding.message, *([f"Params: {params}"] if params.values else [])]
@@ -152,7 +162,8 @@ class Checker:
             file = target.implementation.file
             words = ["gradmark", "check", str(file.path) if file.is_loose else target.op.name]
             words += ["--op", target.op.name] if file.is_loose else []
-            words += ["-i", target.implementation.name, "--probe", finding.probe]
+            words += [] if finding.probe == "reference" else ["-i", target.implementation.name]
+            words += ["--probe", finding.probe]
             words += [word for param in params.words() for word in ("--param", param)]
             words += ["--device", target.device] if target.device != "cpu" else []
             words += ["--mode", target.mode] if target.mode != "train" else []
@@ -172,7 +183,16 @@ def review_plan(plan: Plan, bar: ProgressBar) -> tuple[Review, ...]:
     with bar(len(plan.cases)) as progress:
         for group, found in dispatch(_review_group, [plan], list(groups.values()), progress):
             reviews += _unreviewed(plan, group, found) if isinstance(found, JobFailure) else found
-    return tuple(reviews)
+    return tuple(_each_once(reviews))
+
+
+def _each_once(reviews: Iterable[Review]) -> Iterator[Review]:
+    """Every implementation of an op finds the same fault in its reference."""
+    seen = set()
+    for review in reviews:
+        if review.implementation != REFERENCE or review.op not in seen:
+            yield review
+        seen |= {review.op} if review.implementation == REFERENCE else set()
 
 
 def _unreviewed(plan: Plan, cases: Sequence[Case], failure: JobFailure) -> list[Review]:
@@ -190,5 +210,5 @@ def _review_group(plans: Sequence[Plan], cases: Sequence[Case], report: ShareDon
     reviews = []
     for review in Checker(plan, DEFAULT).review_all(targets):
         reviews.append(review)
-        report(len(reviews) / len(targets))
+        report(min(len(reviews) / len(targets), 1))
     return reviews

@@ -12,7 +12,7 @@ from gradmark.config.suites import Suite, expand
 from gradmark.model.case import Case
 from gradmark.model.catalogue import Catalogue, OpFile
 from gradmark.model.environment import Environment
-from gradmark.model.findings import Review, review_key
+from gradmark.model.findings import REFERENCE, Review, review_key
 from gradmark.model.records import Measurement, Status, absent
 from gradmark.project.layout import Project
 from gradmark.project.sources import ProjectArchive, code_digest, pack
@@ -46,6 +46,13 @@ class Plan:
     def with_cases(self, cases: Sequence[Case]) -> "Plan":
         return replace(self.with_devices(case.device for case in cases), cases=tuple(cases))
 
+    def with_reviews(self, reviews: Sequence[Review]) -> "Plan":
+        """An op whose reference is at fault gains a case that says so."""
+        firsts = {case.op: case for case in reversed(self.cases)}
+        unsound = [review.op for review in reviews if review.implementation == REFERENCE]
+        added = (replace(firsts[op], implementation=REFERENCE) for op in unsound)
+        return replace(self, reviews=tuple(reviews), cases=(*self.cases, *added))
+
     def with_devices(self, devices: Iterable[str]) -> "Plan":
         wanted = {*self.device_skip_reasons, *devices}
         if self.environment and wanted == self.device_skip_reasons.keys():
@@ -60,6 +67,10 @@ class Plan:
 
     def skip_result(self, case: Case) -> Measurement | None:
         """The result of a case that cannot start, with the reason; None if it can."""
+        if case.implementation == REFERENCE:
+            unsound = (x for x in self.reviews if (x.op, x.implementation) == (case.op, REFERENCE))
+            found = (Measurement(case, x.status, x.summary, x.third_party) for x in unsound)
+            return next(found, absent(case))
         broken = self.catalogue.broken_definition(case.op)
         if broken := broken or self.catalogue.broken_extension(case.op, case.implementation):
             return self.unmeasured(case, Status.ERROR, str(broken))

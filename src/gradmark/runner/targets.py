@@ -13,7 +13,7 @@ from gradmark.model.errors import GradmarkError, unknown
 from gradmark.model.findings import Finding, Review
 from gradmark.model.records import Status
 from gradmark.project.layout import Project
-from gradmark.runner.check import Target, smallest_shape, swept_autocast, variants_of
+from gradmark.runner.check import Target, cases_of, variants_of
 
 
 @dataclass(frozen=True)
@@ -88,9 +88,8 @@ def choose(
             entry,
             (options.params,) if options.params else variants_of(op, swept),
             options.device,
-            smallest_shape(op, swept),
             options.mode or _swept_mode(op.name, entry.name, swept),
-            swept_autocast(op, swept),
+            cases_of(op, swept),
         )
         for op, entry in pairs
         if _matches(op.name, options.only_ops) and _matches(entry.name, options.implementations)

@@ -44,6 +44,20 @@ class Call:
         """The leaves that it has changed so far."""
         return self.written | changed_leaves(self.inputs, self.leaves)
 
+    def captured(self) -> list[Tensor]:
+        """The tensors that get a gradient from it and are no arguments, as in a closure."""
+        given = {*map(id, self.leaves)}
+        pending = [output.grad_fn for output in self.outputs if output.grad_fn]
+        seen, found = {*pending}, []
+        while pending:
+            node = pending.pop()
+            leaf = getattr(node, "variable", None) if "AccumulateGrad" in node.name() else None
+            found += [leaf] if leaf is not None and id(leaf) not in given else []
+            new = {each for each, _ in node.next_functions if each} - seen
+            seen |= new
+            pending += new
+        return found
+
     def finish(self, cotangents: Cotangents, **options: bool) -> Evaluation:
         return self.finish_with(fresh_cotangents(cotangents, self.outputs), **options)
 

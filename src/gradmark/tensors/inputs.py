@@ -114,6 +114,26 @@ class Inputs:
             differentiated=(*self.differentiated, *positions),
         )
 
+    def parted(self) -> "Inputs":
+        """A tensor that is given twice becomes two equal ones, each with its own gradient."""
+        leaves, facts, domain = list(self.leaves), list(self.structure.leaves), dict(self.domain)
+        added: dict[Place, int] = {}
+        for position in {*self.differentiated} & {*self.positions_of("plain")} - self.writable:
+            first, *others = facts[position].places
+            facts[position] = replace(facts[position], places=(first,))
+            for place in others:
+                added[place] = len(leaves)
+                domain |= {len(leaves): domain[position]} if position in domain else {}
+                leaves.append(leaves[position])
+                facts.append(replace(facts[position], places=(place,)))
+        return replace(
+            self,
+            leaves=tuple(leaves),
+            structure=replace(self.structure, leaves=tuple(facts), parted=added),
+            differentiated=(*self.differentiated, *added.values()),
+            domain=domain,
+        )
+
     def within_domain(self) -> "Inputs":
         clamped = (
             x.clamp(*self.domain[i])

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -35,6 +35,11 @@ class Declared:
     domain: Mapping[Address, Bounds] = field(default_factory=dict)
     mutates: Sequence[Address] = ()
     functions: Sequence[Function] = ()  # whose signatures give names to positional arguments
+
+
+class Arguments(NamedTuple):
+    positional: Sequence[Any]
+    keywords: Mapping[str, Any]
 
 
 def inputs_for(op: Op, case: Case, seed: int) -> Inputs:
@@ -122,13 +127,15 @@ def inputs_from(
     return inputs.with_writable(position for positions in selected for position in positions)
 
 
-def split_arguments(given: Any) -> tuple[Sequence[Any], Mapping[str, Any]]:
+def split_arguments(given: Any) -> Arguments:
     """A tuple or a list gives positional arguments, a dict keywords, and anything else one."""
+    if isinstance(given, Arguments):
+        return given
     if not isinstance(given, Mapping):
-        return given if isinstance(given, tuple | list) else (given,), {}
+        return Arguments(given if isinstance(given, tuple | list) else (given,), {})
     if not all(isinstance(name, str) for name in given):
         raise TypeError("a dict of inputs gives keywords, so its keys must be strings")
-    return (), given
+    return Arguments((), given)
 
 
 def require_variables(inputs: Inputs) -> Inputs:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,13 +20,15 @@ class Results:
 
 
 def flatten_results(returned: object, dtype: torch.dtype, device: torch.device) -> Results:
-    """None is left out. A Python number becomes a tensor, in this dtype if it is a float."""
+    """None is left out. A number or a NumPy array becomes a tensor; a float, in this dtype."""
     tensors, names, unchecked = [], [], []
     for path, value in _walk(returned):
         name = _name_of(path)
         if isinstance(value, int | float):
             wide = torch.promote_types(dtype, torch.float32) if isinstance(value, float) else None
             value = torch.tensor(value, dtype=wide, device=device)
+        elif isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
+            value = torch.tensor(np.array(value), device=device)
         if isinstance(value, Tensor):
             tensors.append(as_real(_dense(value)))
             names.append(f"{name} (as real and imaginary parts)" if value.is_complex() else name)

@@ -63,6 +63,7 @@ class Target:
     device: torch.device = CPU
     dtype: torch.dtype | None = None  # for floating tensors that are no leaves; None keeps theirs
     modules: dict[int, nn.Module] = field(default_factory=dict)  # copies made so far, by id
+    parted: Mapping[Place, int] = field(default_factory=dict)  # as in `Structure`
 
 
 Builder = Callable[[Target], Any]
@@ -75,8 +76,11 @@ class Structure:
     keywords: tuple[str, ...] = ()  # of the last arguments
     unchecked: tuple[tuple[Place, str], ...] = ()  # what may have a gradient and is no leaf
     places: tuple[Place, ...] = ()  # of everything, leaf or not
+    # The places that no longer share a tensor with another, and the leaf that each now has.
+    parted: Mapping[Place, int] = field(default_factory=dict)
 
     def build(self, target: Target) -> tuple[list[Any], dict[str, Any]]:
+        target = replace(target, parted=self.parted) if self.parted else target
         values = [builder(target) for builder in self.builders]
         count = len(values) - len(self.keywords)
         return values[:count], dict(zip(self.keywords, values[count:], strict=True))
@@ -182,7 +186,7 @@ class _Flattener:
             self.leaves.append(Leaf((), role, tensor.is_complex(), is_constant))
         leaf = self.leaves[position]
         self.leaves[position] = replace(leaf, places=(*leaf.places, place))
-        return lambda target: target.leaves[position]
+        return lambda target: target.leaves[target.parted.get(place, position)]
 
     def _add_module(self, module: nn.Module, place: Place) -> Builder | None:
         if not _can_be_rebuilt(module):

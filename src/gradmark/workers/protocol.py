@@ -71,9 +71,3 @@ class CaseSpec:
 class Inspection:
     check: CaseCheck
     backend_flags: Facts
-
-
-@dataclass(frozen=True)
-class TrialName:
-    probe: str
-    description: str

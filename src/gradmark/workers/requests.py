@@ -9,10 +9,11 @@ from typing import ClassVar, Generic
 
 from gradmark.model.catalogue import OpEntry, OpFile
 from gradmark.model.environment import Environment
-from gradmark.model.findings import Finding
+from gradmark.model.findings import Coverage, Finding, TrialName
 from gradmark.model.records import MemoryUse, Turn
+from gradmark.model.shapes import Shape
 from gradmark.project.layout import Project
-from gradmark.workers.protocol import CaseSpec, Inspection, Result, TrialName
+from gradmark.workers.protocol import CaseSpec, Inspection, Result
 
 
 class Request(Generic[Result]):
@@ -103,9 +104,10 @@ class BeginProbes(Request[float]):
 
     activity = "in its first call"
     probes: tuple[str, ...]
+    sizes: tuple[tuple[Shape, str], ...] = ()  # the shapes and dtypes that suites give it
 
 
-class ListCaveats(Request[list[Finding]]):
+class FindCoverage(Request[Coverage]):
     activity = "the limits of its check were found"
 
 

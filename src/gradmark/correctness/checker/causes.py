@@ -12,6 +12,7 @@ from gradmark.correctness.oracle import Mismatch
 from gradmark.correctness.randomness import Basis
 from gradmark.correctness.reference import flatten, largest
 from gradmark.tensors.calls import map_cotangents
+from gradmark.tensors.leaves import coarsest
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,12 @@ class _Clues:
     subject: Subject
     fault: Fault
     mismatch: Mismatch
+
+    @property
+    def rounding(self) -> float:
+        """The share of its size by which two right results may differ."""
+        dtype = coarsest([self.fault.inputs.coarsest_dtype, self.mismatch.dtype])
+        return max(1e-4, 4 * torch.finfo(dtype).eps)
 
     def again(self, change: Callable[[Tensor], Tensor] = torch.clone) -> Tensor:
         """The tensor at fault, from another call with changed cotangents."""
@@ -50,14 +57,14 @@ def diagnose(subject: Subject, fault: Fault) -> str | None:
     return cause
 
 
-def _are_close(first: Tensor, second: Tensor, share: float = 1e-4) -> bool:
+def _are_close(first: Tensor, second: Tensor, share: float) -> bool:
     return torch.allclose(first, second, 0, share * largest(second), equal_nan=True)
 
 
 def _unrepeatable(clues: _Clues) -> str | None:
     actual = clues.mismatch.actual
     first = clues.again() if actual is None else actual.reshape(-1)
-    if not all(_are_close(clues.again(), first) for _ in range(2)):
+    if not all(_are_close(clues.again(), first, clues.rounding) for _ in range(2)):
         return "the result changes from call to call: uninitialised memory, a race or kept state"
     return None
 
@@ -68,17 +75,19 @@ def _cotangent_misused(clues: _Clues) -> str | None:
     gradient, scaled = clues.again(), clues.again(lambda g: -3 * g)
     if not gradient.any():
         return "backward returns nothing for this input, or the graph is cut by a detach"
-    if _are_close(scaled, gradient):
+    if _are_close(scaled, gradient, clues.rounding):
         return "backward does not depend on grad_output"
     # A gradient that has cancelled to rounding noise is not linear either, and that says nothing.
     is_noise = clues.mismatch.expected is not None and largest(gradient) < 1e-6 * largest(
         clues.mismatch.expected
     )
-    is_linear = is_noise or _are_close(scaled, -3 * gradient)
+    is_linear = is_noise or _are_close(scaled, -3 * gradient, clues.rounding)
     if clues.subject.contract != "surrogate" and not is_linear:
         return "backward is not linear in grad_output, as if it took abs or clipped"
     uniform = map_cotangents(torch.ones_like, clues.fault.cotangents)
     inputs = clues.fault.inputs
+    if inputs.structure.leaves[clues.mismatch.position].is_complex:
+        return None  # a uniform cotangent can hide a missing conjugate too
     if clues.again(torch.ones_like).any() and not clues.subject.judge(inputs, uniform):
         return "backward is right only for a uniform grad_output, which it reduces or misroutes"
     return None
@@ -111,7 +120,7 @@ def _from_the_places(clues: _Clues) -> str | None:
         if first and off.narrow(dim, first, size - first).double().mean() > 0.9:
             return f"only indices from {first} in dimension {dim} are off: a tail block or a limit"
     first = int(off.flatten().nonzero().min())
-    if first and off.flatten()[first:].double().mean() > 0.9:
+    if first >= off.numel() // 4 and off.flatten()[first:].double().mean() > 0.9:
         return f"only the last {off.numel() - first:,} elements are off: a tail block or a limit"
     inputs = clues.fault.inputs
     for position, values in zip(inputs.differentiated, inputs.variables, strict=True):

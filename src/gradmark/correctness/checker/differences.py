@@ -9,7 +9,12 @@ from torch import Tensor
 
 from gradmark.correctness.checker.precision import single_precision_part
 from gradmark.correctness.checker.trial import Fault
-from gradmark.correctness.checker.wide_differences import weighted_outputs, wide_contradiction
+from gradmark.correctness.checker.wide_differences import (
+    weighted_outputs,
+    wide_contradiction,
+    wide_power,
+)
+from gradmark.correctness.fine.slope import LEAST
 from gradmark.correctness.oracle import Mismatch, distinct
 from gradmark.correctness.reference import Reference, finite_or_zero, largest, nudge_keeping_ties
 from gradmark.tensors.calls import call_forward
@@ -40,6 +45,19 @@ def contradiction(reference: Reference, tolerance: float = 0.0) -> Fault | None:
     return None if is_coarse else _contradiction(reference, reference.precision, tolerance)
 
 
+def power_of_differences(reference: Reference, tolerance: float) -> float | None:
+    """For a random function, or one in half precision: what `contradiction` would have found."""
+    generator, powers = torch.Generator().manual_seed(reference.seed), []
+    for index, gradient in enumerate(reference.answer[len(reference.evaluation.outputs) :]):
+        if not largest(gradient):
+            continue
+        powers.append(min(wide_power(reference, index, tolerance), 1.0))
+        if reference.precision.itemsize > 2:
+            line = _Line(reference, [index], reference.precision == torch.float64, tolerance)
+            powers[-1] = min(powers[-1], line.power(line.random_direction(generator)))
+    return max(powers, default=None)
+
+
 def _contradiction(reference: Reference, precision: torch.dtype, tolerance: float) -> Fault | None:
     generator = torch.Generator().manual_seed(reference.seed)
     every = list(range(len(reference.wide.variables)))
@@ -47,21 +65,20 @@ def _contradiction(reference: Reference, precision: torch.dtype, tolerance: floa
     for moved in [[index] for index in every] + ([every] if len(every) > 1 else []):
         line = _Line(reference, moved, precision == torch.float64, tolerance)
         values = line.values
-        reach = torch.where(values == 0, largest(values) or 1, values.abs())
         for keeps_ties in (False, True):
             first, second = (
                 finite_or_zero(
                     nudge_keeping_ties(values * math.pi, 1, reference.seed + seed) / math.pi
                     - values
-                    if keeps_ties
-                    else reach * (2 * torch.rand(len(values), generator=generator).double() - 1)
                 )
+                if keeps_ties
+                else line.random_direction(generator)
                 for seed in (1, 2)
             )
             if line.is_contradicted(first, second):
                 if line.is_fine and single_precision_part(reference) is not None:
                     return _contradiction(reference, torch.float32, tolerance)
-                text = line.describe(first, reach)
+                text = line.describe(first)
                 if len(moved) > 1:
                     text = f"together with the others {text}"
                 position = reference.inputs.differentiated[moved[0]]
@@ -82,9 +99,19 @@ class _Line:
         self._positions = [reference.inputs.differentiated[index] for index in moved]
         self._variables = [reference.wide.variables[index] for index in moved]
         self.values = torch.cat([variable.reshape(-1) for variable in self._variables])
+        self._reach = torch.where(self.values == 0, largest(self.values) or 1, self.values.abs())
         gradients = reference.answer[len(reference.evaluation.outputs) :]
         self._gradient = torch.cat([gradients[index] for index in moved])
         self._centre = weighted_outputs(reference, reference.evaluation.outputs)
+
+    def random_direction(self, generator: torch.Generator) -> Tensor:
+        uniform = torch.rand(len(self.values), generator=generator).double()
+        return finite_or_zero(self._reach * (2 * uniform - 1))
+
+    def power(self, direction: Tensor) -> float:
+        claimed, size = self._claim(direction)
+        gap = _MARGIN * self._slope(direction).uncertainty + 4 * self._tolerance * size
+        return max(gap / abs(claimed), LEAST) if claimed else math.inf
 
     def is_contradicted(self, direction: Tensor, other: Tensor) -> bool:
         claimed, size = self._claim(direction)
@@ -99,13 +126,13 @@ class _Line:
         surplus = abs(both.value - slope.value - second.value)
         return _MARGIN * surplus < abs(claimed - slope.value) or math.isnan(claimed)
 
-    def describe(self, direction: Tensor, reach: Tensor) -> str:
+    def describe(self, direction: Tensor) -> str:
         count = len(self.values) if len(self._variables) == 1 else 0
         chosen = torch.linspace(0, count - 1, min(count, _MAX_ELEMENTS)).round().long().tolist()
         off = []
         for element in chosen:
             step = torch.zeros(count, dtype=torch.float64)
-            step[element] = length = float(reach[element])
+            step[element] = length = float(self._reach[element])
             slope, (claimed, size) = self._slope(step), self._claim(step)
             if slope.rules_out(claimed, size):
                 off.append(

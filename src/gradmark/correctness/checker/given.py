@@ -31,7 +31,15 @@ def subject_of_function(
     dtypes = [torch.float64, given.dtype] if widens else [given.dtype]
     oracle = own_reference(function, widens) if reference is None else reference
     subject = Subject(
-        function, oracle, reference is not None, contract, draw, (), dtypes, given.seed
+        function,
+        oracle,
+        reference is not None,
+        contract,
+        draw,
+        (),
+        dtypes,
+        given.seed,
+        meant_dtypes=[given.dtype],
     )
     try:
         subject.oracle(subject.inputs())

@@ -3,23 +3,23 @@
 import math
 import sys
 import warnings
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 
 from gradmark.correctness.checker.causes import diagnose
+from gradmark.correctness.checker.coverage import coverage_of
 from gradmark.correctness.checker.refusals import is_deliberate
 from gradmark.correctness.checker.subject import Subject
 from gradmark.correctness.checker.trial import Fault, NoEvidenceError, RaisedError, Trial
-from gradmark.correctness.checker.wide_differences import TOO_COARSE, can_resolve
 from gradmark.correctness.checker.wording import setting, write_up
 from gradmark.correctness.probes import PROBES
 from gradmark.model.declarations import DeclarationError
 from gradmark.model.dtypes import dtype_name
 from gradmark.model.errors import describe_exception, is_about_a_wrong_gradient
-from gradmark.model.findings import Finding, not_checked
+from gradmark.model.findings import Coverage, Finding, TrialName
 from gradmark.model.probes import FIRST, NEED_BACKWARD
 from gradmark.model.records import Status
 from gradmark.model.shapes import Shape, shape_text
@@ -30,49 +30,27 @@ _OTHER_SHAPE = "If the op takes no such shape, have its inputs or its reference 
 _SMALL_SIDES = ((1, 1), (1, 2), (2, 1), (1, 3), (2, 2), (2, 3), (3, 2), (3, 3), (3, 4), (5, 7))
 
 
-@dataclass(frozen=True)
-class Step:
-    probe: str
-    description: str
-
-
 class ProbeRunner:
     """Call `next_step` and `run_step` in turn, or `findings` for them all."""
 
-    def __init__(
-        self, subject: Subject, probes: Iterable[str], waived: Collection[str] = ()
-    ) -> None:
-        self._subject, self._waived = subject, waived
+    def __init__(self, subject: Subject, probes: Iterable[str]) -> None:
+        self._subject = subject
         skipped = NEED_BACKWARD if subject.usual.inputs.is_inference else ()
         self._probes = [each for each in probes if each not in skipped and subject.basis.can_judge]
         self._trials = self._plan(self._probes)
         self._found: list[Finding] = []
         self.probes_run: list[str] = []  # those that have had a trial
 
-    def caveats(self) -> list[Finding]:
-        """What no probe will check."""
-        subject, found = self._subject, []
-        unchecked = [*subject.usual.inputs.unchecked, *subject.usual.results.unchecked]
-        if (
-            not subject.has_oracle
-            and subject.contract != "surrogate"
-            and subject.usual.inputs.differentiated
-            and not can_resolve(subject.usual)
-        ):
-            unchecked.append(TOO_COARSE)
-        if text := subject.basis.value:
-            status = Status.OK if subject.basis.can_judge else Status.SUSPECT
-            found.append(Finding("agreement", status, text, is_caveat=True))
-        if text := not_checked(unchecked):
-            found.append(Finding("agreement", Status.SUSPECT, text, is_caveat=True))
-        return found
+    def coverage(self) -> Coverage:
+        with warnings.catch_warnings(action="ignore"):
+            return coverage_of(self._subject)
 
     def findings(self) -> list[Finding]:
         while self.next_step():
             self.run_step()
-        return [*self.caveats(), *self._found]
+        return [*self.coverage().caveats, *self._found]
 
-    def next_step(self) -> Step | None:
+    def next_step(self) -> TrialName | None:
         current = next(self._trials, None)
         if current is None:
             return None
@@ -80,7 +58,7 @@ class ProbeRunner:
         shape = trial.shape if trial.shape is not None else next(iter(self._subject.shapes), ())
         dtype = dtype_name(trial.dtype or self._subject.dtypes[0])
         label = f" with {trial.label}" if trial.label else ""
-        return Step(probe, f"{shape_text(shape)} {dtype}{label}")
+        return TrialName(probe, f"{shape_text(shape)} {dtype}{label}", trial.is_large)
 
     def run_step(self) -> Finding | None:
         with ExitStack() as stack:
@@ -90,16 +68,18 @@ class ProbeRunner:
                 # A compiled implementation would otherwise spend seconds on every trial.
                 stack.enter_context(torch.compiler.set_stance("eager_on_recompile"))
             finding = self._run(self._probe, self._trial)
-        is_news = finding and not any(
-            (each.probe, each.status) == (finding.probe, finding.status) for each in self._found
-        )
-        if not finding or not is_news:
+        if not finding or self._is_known(finding.status):
             return None
-        is_derived = self._trial.shape not in (None, *self._subject.shapes)
+        own_shapes = (*self._subject.shapes, *(shape for shape, _ in self._subject.swept))
+        is_derived = self._trial.shape not in (None, *own_shapes)
         if is_derived and finding.severity != "note":
             finding = replace(finding, message=f"{finding.message}\n{_OTHER_SHAPE}")
         self._found.append(finding)
         return finding
+
+    def _is_known(self, status: Status) -> bool:
+        kind = self._probe, status, self._trial.is_caveat
+        return any((each.probe, each.status, each.is_caveat) == kind for each in self._found)
 
     def _plan(self, probes: list[str]) -> Iterator[tuple[str, Trial]]:
         for probe in probes:
@@ -107,7 +87,7 @@ class ProbeRunner:
                 self.probes_run.append(probe)
                 yield probe, trial
                 errors = {each.probe for each in self._found if each.severity == "error"}
-                if errors & {*FIRST} - {*self._waived}:
+                if "agreement" in errors:
                     return  # every later probe would only say the same again
                 if probe in errors:
                     break
@@ -115,7 +95,7 @@ class ProbeRunner:
     def _run(self, probe: str, trial: Trial) -> Finding | None:
         subject = self._subject
         try:
-            inputs = subject.inputs(trial.shape, trial.dtype)
+            inputs = subject.inputs(trial.shape, trial.dtype, subject.seed + trial.seed_offset)
             fault = trial.run(inputs)
         except (NoEvidenceError, DeclarationError):  # a list of inputs may be shorter here
             return None
@@ -129,11 +109,11 @@ class ProbeRunner:
         if fault is None:
             return None
         status = _STATUS[fault.severity or trial.severity]
-        if any((each.probe, each.status) == (probe, status) for each in self._found):
+        if self._is_known(status):
             return None
         cause = fault.cause or trial.cause or diagnose(subject, fault)
         smallest = self._shrink(trial, inputs, fault) if trial.shrinks else fault
-        return Finding(probe, status, write_up(trial, fault, smallest, cause))
+        return Finding(probe, status, write_up(trial, fault, smallest, cause), trial.is_caveat)
 
     def _shrink(self, trial: Trial, inputs: Inputs, fault: Fault) -> Fault:
         for shape in _smaller_shapes(inputs.shape or ()):

@@ -41,10 +41,12 @@ def subject_for(
     swept: Shape = (),
     is_inference: bool = False,
     autocast: torch.dtype | None = None,
+    sizes: Sequence[tuple[Shape, str]] = (),
 ) -> Subject:
     """Raises `NoEvidenceError` if the op's definition fails, or `RaisedError` if the function.
 
     Autocast costs precision, so it is used only for an op that does not run without it.
+    `sizes` are the shapes and dtypes that suites give it, and `swept` is a last resort for a shape.
     """
 
     def draw(
@@ -67,10 +69,13 @@ def subject_for(
         dtypes,
         seed,
         chosen.tolerance,
+        is_of_any_rank=not op.shapes and not op.dims,
+        meant_dtypes=[getattr(torch, x) for x in {*(chosen.dtypes or ()), *(x for _, x in sizes)}],
+        swept=[(shape, getattr(torch, name)) for shape, name in sizes],
     )
     failures: list[NoEvidenceError | RaisedError] = []
     for casting, shape, skipped in itertools.product(
-        dict.fromkeys([None, autocast]), _shapes_to_try(op, swept), range(min(len(dtypes), 2))
+        dict.fromkeys([None, autocast]), _shapes_to_try(op, swept), range(len(dtypes))
     ):
         shapes = list(dict.fromkeys([shape, *op.shapes]))
         candidate = replace(

@@ -14,6 +14,7 @@ from gradmark.correctness.checker.trial import (
     in_definition,
     in_implementation,
 )
+from gradmark.correctness.fine.judge import FineJudge
 from gradmark.correctness.oracle import Oracle
 from gradmark.correctness.randomness import Basis, basis_for, draw_alike
 from gradmark.correctness.reference import Reference, largest, own_reference
@@ -50,6 +51,10 @@ class Subject:
     tolerance: Mapping[str, float] = field(default_factory=dict)  # declared, by dtype
     overwritten: frozenset[int] = frozenset()  # the leaves that the reference works in
     basis: Basis = Basis.REFERENCE
+    set_aside: Reference | None = None  # the op's reference, where its own forward took its place
+    is_of_any_rank: bool = False  # the op says nothing of its shapes
+    meant_dtypes: Sequence[torch.dtype] = ()  # those that it declares, or that a suite gives it
+    swept: Sequence[tuple[Shape, torch.dtype]] = ()  # the suites' own sizes
 
     def informed(self) -> "Subject":
         """With what the reference shows: whether it works in place, and how it draws."""
@@ -99,9 +104,10 @@ class Subject:
         inputs: Inputs,
         cotangents: Cotangents | None = None,
         extra: ExtraTolerance = NO_EXTRA_TOLERANCE,
+        must_be_finite: bool = True,
     ) -> Oracle:
         reference = self._reference_on(inputs, cotangents)
-        require_finite(reference, self.usual)
+        require_finite(reference, self.usual if must_be_finite else reference)
         return Oracle(
             reference,
             self.contract,
@@ -122,14 +128,21 @@ class Subject:
         with in_implementation("backward"):
             return call.finish(cotangents)
 
-    def compare(self, oracle: Oracle, call: Call) -> Fault | None:
+    def compare(self, oracle: Oracle, call: Call, finely: bool = False) -> Fault | None:
         """Run the call's backward, and compare the results with the oracle."""
         reference = oracle.reference
         if malformed := oracle.malformed(call.results):
             return Fault(malformed[0], reference.inputs)
         with in_implementation("backward"):
             evaluation = call.finish(reference.cotangents)
-        return self.compare_results(oracle, evaluation)
+        fault = self.compare_results(oracle, evaluation)
+        if (
+            finely
+            and not fault
+            and (found := FineJudge(self.function, oracle, evaluation).mismatch())
+        ):
+            return Fault(found, reference.inputs, reference.cotangents, cause=found.cause)
+        return fault
 
     def compare_results(self, oracle: Oracle, evaluation: Evaluation) -> Fault | None:
         reference, agreement = oracle.reference, oracle.compare(evaluation)
@@ -151,7 +164,8 @@ class Subject:
         """Against the reference, or without one against finite differences."""
         oracle = self.oracle(inputs, cotangents, extra)
         try:
-            fault = self.compare(oracle, self.forward(inputs))
+            finely = self.has_oracle and extra == NO_EXTRA_TOLERANCE
+            fault = self.compare(oracle, self.forward(inputs), finely)
         except OtherDrawsError:
             # Draws may depend on the dtype or the size, so these inputs need their own basis.
             other = self._on_basis_for(oracle.reference)
@@ -162,9 +176,11 @@ class Subject:
             return fault
         return contradiction(oracle.reference, self.tolerance_for(inputs))
 
-    def through(self, function: Callee) -> "Subject":
-        """With a wrapper of the implementation in its place."""
-        wrapped = replace(self, function=function)
+    def through(self, function: Callee, reference: Callee | None = None) -> "Subject":
+        """With a wrapper of the implementation in its place, and perhaps one of the reference."""
+        wrapped = replace(
+            self, function=function, reference=self.reference if reference is None else reference
+        )
         vars(wrapped)["usual"] = self.usual
         return wrapped
 
@@ -173,7 +189,7 @@ class Subject:
             basis = basis_for(self.function, reference, self.contract)
         if basis is Basis.OWN_FORWARD:
             own = own_reference(self.function, widens=False)
-            return replace(self, basis=basis, reference=own, has_oracle=False)
+            return replace(self, basis=basis, reference=own, has_oracle=False, set_aside=reference)
         return replace(self, basis=basis)
 
     def _reference_on(self, inputs: Inputs, cotangents: Cotangents | None = None) -> Reference:
@@ -187,6 +203,8 @@ class Subject:
             return []
         shares = [extra.of_usual_values] * len(reference.evaluation.outputs)
         shares += [extra.of_usual_gradients] * len(reference.inputs.variables)
+        least = 2 * torch.finfo(reference.inputs.coarsest_dtype).eps
+        shares = [share and max(share, least) for share in shares]
         # The number of results may depend on the shape.
         usual_sizes = (
             self._usual_sizes if len(self.usual.answer) == len(shares) else [0.0] * len(shares)

@@ -36,6 +36,9 @@ class Trial:
     dtype: torch.dtype | None = None
     may_refuse: bool = False  # any exception is a clean refusal
     shrinks: bool = True
+    seed_offset: int = 0  # for other values of the op's own inputs
+    is_caveat: bool = False  # its note limits what `ok` means
+    is_large: bool = False  # it may take as long as a case does
 
 
 class NoEvidenceError(Exception):

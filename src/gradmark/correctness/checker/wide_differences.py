@@ -16,7 +16,6 @@ from gradmark.correctness.oracle import Mismatch, distinct
 from gradmark.correctness.reference import Reference, finite_or_zero, largest
 from gradmark.tensors.calls import call_forward
 
-TOO_COARSE = "its gradient, since finite differences are too coarse in this dtype"
 _LARGEST_STEPS = {torch.float64: 2.0**-12, torch.float32: 2.0**-8, torch.float16: 2.0**-4}
 _FOR_COARSER_DTYPES = 2.0**-2  # each step is a share of the element's size
 _MAX_BEND = 0.3  # beyond this share of the change, the steps are too wide for the op
@@ -34,22 +33,28 @@ def wide_contradiction(reference: Reference, tolerance: float) -> Fault | None:
     # The zeros are also moved alone, since a gradient that is wrongly dropped claims no slope.
     for (index, position), only_zeros in itertools.product(variables, (False, True)):
         slopes = _slopes(reference, index, only_zeros)
-        allowed = slopes.uncertainty + max(0.02, 4 * tolerance) * abs(slopes.claimed)
+        allowed = slopes.uncertainty + _allowed_share(tolerance) * abs(slopes.claimed)
         if abs(slopes.actual - slopes.claimed) > allowed:
             got, wanted = distinct(slopes.claimed, slopes.actual)
-            where = "where it is zero" if only_zeros else "along its own signs"
-            text = f"gives the slope {got} {where}, and finite differences give {wanted}"
+            text = (
+                f"is zero in elements along which finite differences give the slope {wanted}"
+                if only_zeros
+                else f"gives the slope {got} along its own signs, and finite differences {wanted}"
+            )
             mismatch = Mismatch(True, position, reference.inputs.name_of(position), text)
             return Fault(mismatch, reference.inputs, reference.cotangents)
     return None
 
 
-def can_resolve(reference: Reference) -> bool:
-    """Whether differences would have shown some gradient to be off by half."""
-    if reference.precision.itemsize > 2:
-        return True
-    every = (_slopes(reference, index) for index in range(len(reference.inputs.differentiated)))
-    return any(each.uncertainty < abs(each.claimed) / 2 for each in every)
+def wide_power(reference: Reference, index: int, tolerance: float) -> float:
+    """The smallest scale error in this variable's gradient that `wide_contradiction` would find."""
+    slopes = _slopes(reference, index)
+    gap = slopes.uncertainty + abs(slopes.actual - slopes.claimed)
+    return _allowed_share(tolerance) + gap / abs(slopes.claimed) if slopes.claimed else math.inf
+
+
+def _allowed_share(tolerance: float) -> float:
+    return max(0.02, 4 * tolerance)
 
 
 def weighted_outputs(reference: Reference, outputs: tuple[Tensor, ...]) -> Tensor:
@@ -106,6 +111,9 @@ def _slopes(reference: Reference, index: int, only_zeros: bool = False) -> _Slop
     if not max((changes[-1] - changes[-2]).norm(), bend.norm()) <= _MAX_BEND * changes[-1].norm():
         return _Slopes(0, 0, math.inf)
     terms = centre[(up != 0) | (down != 0)].norm() + finite_or_zero(gradient * direction).norm()
-    rounding = torch.finfo(reference.precision).eps * float(terms) / step
-    uncertainty = 2 * (max(gaps) - min(gaps)) + float(bend.abs().sum()) + rounding
+    epsilon = torch.finfo(reference.precision).eps
+    # A gradient may be zero because it is too small to matter, as in a saturated softmax.
+    rounding = epsilon * (float(terms) / step + float(finite_or_zero(gradient * reach).norm()))
+    true_bend = (bend.abs() - epsilon * centre.abs() / step).clamp(min=0)
+    uncertainty = 2 * (max(gaps) - min(gaps)) + float(true_bend.sum()) + rounding
     return _Slopes(claimed, claimed + gaps[-1], uncertainty)

@@ -62,6 +62,11 @@ def _products(first: Sequence[Tensor | None], second: Sequence[Tensor | None]) -
     return torch.cat([torch.zeros(1), *terms])
 
 
+def _rounding(dtype: torch.dtype, in_epsilons: float) -> float:
+    """Half-precision kernels accumulate in float32, so their sums earn no such allowance."""
+    return (16 if dtype.itemsize <= 2 else in_epsilons) * torch.finfo(dtype).eps
+
+
 def _gap(
     push: Push, function: Callee, inputs: Inputs, cotangents: Cotangents, least: float
 ) -> str | None:
@@ -69,7 +74,7 @@ def _gap(
     left = _products(push(function, inputs, tangents), cotangents)
     right = _products(call_forward(function, inputs).finish(cotangents).gradients, tangents)
     size = float(left.norm() + right.norm() + 1e-6 * _products(cotangents, cotangents).sum().sqrt())
-    allowed = max(least, 1e4 * torch.finfo(inputs.coarsest_dtype).eps) * size
+    allowed = max(least, _rounding(inputs.coarsest_dtype, 1e4)) * size
     if not abs(float(left.sum() - right.sum())) > allowed:
         return None
     return f"⟨Jt, g⟩ is {float(left.sum()):.6g}, and ⟨t, Jᵀg⟩ is {float(right.sum()):.6g}"
@@ -86,7 +91,7 @@ def trials(subject: Subject) -> Iterator[Trial]:
         inputs = derive(inputs)
         cotangents = cotangents_for(inputs)
         least = max(
-            1e-5, 4 * subject.tolerance_for(inputs), 1e3 * torch.finfo(subject.usual.precision).eps
+            1e-5, 4 * subject.tolerance_for(inputs), _rounding(subject.usual.precision, 1e3)
         )
         with in_implementation("forward mode" if push is _by_forward_mode else "a second backward"):
             gap = _gap(push, subject.function, inputs, cotangents, least)

@@ -1,8 +1,7 @@
-"""One tensor as two arguments, as in f(x, x), must get the sum of both gradients."""
+"""One tensor as two arguments gets the sum of both gradients, and two tensors each their own."""
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -27,10 +26,7 @@ def trials(subject: Subject) -> Iterator[Trial]:
 
             return OnLeaves(call)
 
-        both = replace(
-            subject, function=joined(subject.function), reference=joined(subject.reference)
-        )
-        vars(both)["usual"] = subject.usual
+        both = subject.through(joined(subject.function), joined(subject.reference))
         return both.compare(both.oracle(inputs, extra=_ROOM_FOR_CANCELLATION), both.forward(inputs))
 
     def run(first: int, second: int, inputs: Inputs) -> Fault | None:
@@ -43,7 +39,13 @@ def trials(subject: Subject) -> Iterator[Trial]:
             raise NoEvidenceError("it does not take equal values") from None
         return judge(first, second, False, inputs)
 
+    def parted(inputs: Inputs) -> Fault | None:
+        return subject.judge(inputs.parted())
+
     usual = subject.usual.inputs
+    if usual.parted().structure.parted:
+        cause = "the gradients of two arguments are swapped or mixed, which their sum hides"
+        yield Trial("a tensor of its own for each argument", parted, cause=cause, may_refuse=True)
     pairs = [x for x in itertools.combinations(usual.differentiated, 2) if _can_be_one(usual, *x)]
     for first, second in pairs[:MAX_PAIRS]:
         label = f"{subject.name_of(first)} given as {subject.name_of(second)} too"

@@ -10,9 +10,10 @@ from gradmark.correctness.checker.subject import Subject
 from gradmark.correctness.checker.trial import Fault, Trial
 from gradmark.tensors.calls import map_cotangents
 from gradmark.tensors.inputs import Inputs
-from gradmark.tensors.leaves import coarsest
 
 _NOT_LINEAR = "backward is not linear in grad_output: it clips, thresholds or takes abs"
+_FACTORS = (-1.0, 1e3, -1e8, 1e-4, 1e-12)
+_IN_FLOAT16 = (-1.0, 16.0, 0.0625)  # its range is narrow
 
 
 def _mostly_zeros(cotangent: Tensor) -> Tensor:
@@ -34,11 +35,8 @@ def trials(subject: Subject) -> Iterator[Trial]:
         return subject.judge(inputs, tuple(g if i == kept else None for i, g in cotangents))
 
     outputs = (x.dtype for x in subject.usual.evaluation.outputs)
-    is_half = (
-        coarsest([subject.usual.inputs.coarsest_dtype, subject.usual.precision, *outputs]).itemsize
-        <= 2
-    )
-    for factor in (-1.0, 16.0) if is_half else (-1.0, 1e3, -1e8, 1e-4, 1e-12):
+    dtypes = [subject.usual.inputs.coarsest_dtype, subject.usual.precision, *outputs]
+    for factor in _IN_FLOAT16 if torch.float16 in dtypes else _FACTORS:
         scale = partial(torch.mul, other=factor)
         yield Trial(f"grad_output times {factor:g}", partial(changed, scale), cause=_NOT_LINEAR)
     for label, change in _PATTERNS.items():

@@ -1,5 +1,6 @@
 """The same values in other memory layouts must give the same results."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -20,7 +21,7 @@ from gradmark.tensors.results import Results
 Layout = Callable[[Tensor], Tensor]
 
 
-def _transposed(tensor: Tensor) -> Tensor:
+def transposed(tensor: Tensor) -> Tensor:
     order = list(reversed(range(tensor.ndim)))
     return tensor.permute(order).contiguous().permute(order)
 
@@ -45,48 +46,32 @@ def _uniform(tensor: Tensor) -> Tensor:
     return tensor.new_ones(()).expand_as(tensor)
 
 
-_LAYOUTS = {"transposed": _transposed, "sliced": _sliced, "padded": _padded, "expanded": _expanded}
+def _offset(tensor: Tensor) -> Tensor:
+    """Contiguous, but not at the start of its memory, as a slice of a batch is."""
+    return torch.cat([tensor.flatten()[-1:], tensor.flatten()])[1:].view(tensor.shape)
+
+
+def _channels_last(tensor: Tensor) -> Tensor:
+    return tensor.movedim(1, -1).contiguous().movedim(-1, 1) if tensor.ndim > 2 else tensor
+
+
+def _heads_split(tensor: Tensor) -> Tensor:
+    """Rows stay dense, as when [batch, length, heads, size] is transposed for attention."""
+    return tensor.transpose(-3, -2).contiguous().transpose(-3, -2) if tensor.ndim > 2 else tensor
+
+
+LAYOUTS = {
+    "transposed": transposed,
+    "sliced": _sliced,
+    "padded": _padded,
+    "offset": _offset,
+    "expanded": _expanded,
+}
+_FOR_MORE_DIMENSIONS = {"channels-last": _channels_last, "head-split": _heads_split}
+MAX_VARIED = 6
 
 
 def trials(subject: Subject) -> Iterator[Trial]:
-    def of_inputs(layout: Layout, positions: list[int], inputs: Inputs) -> Fault | None:
-        # No caller can hand over repeated rows to be written to.
-        unwritable = inputs.writable if layout is _expanded else ()
-        positions = [position for position in positions if position not in unwritable]
-        # A new layout takes a leaf out of the buffer that it shared.
-        kept = tuple(group for group in inputs.shared if group.views.keys().isdisjoint(positions))
-        laid_out = {i: inputs.in_layout(i, layout, inputs.leaves[i]) for i in positions}
-        strided = replace(inputs, shared=kept).with_leaves(laid_out)
-        plain = strided.with_leaves({i: x.contiguous() for i, x in laid_out.items()})
-        oracle = subject.oracle(plain)
-        fault = subject.compare(oracle, subject.forward(strided))
-        if fault and oracle.reference.is_random:
-            return by_its_own_forward(layout, positions, plain)
-        if fault and subject.compare(oracle, subject.forward(plain)):
-            raise NoEvidenceError("the values are to blame, not their layout")
-        return fault
-
-    def by_its_own_forward(layout: Layout, positions: list[int], plain: Inputs) -> Fault | None:
-        """Random numbers are drawn in the order of memory, so a layout changes the values."""
-
-        def call(inputs: Inputs, leaves: Sequence[Any]) -> Results:
-            laid_out = [
-                inputs.in_layout(i, layout, x) if i in positions else x
-                for i, x in enumerate(leaves)
-            ]
-            return inputs.apply(subject.function, laid_out)
-
-        if subject.contract == "surrogate" or subject.basis is Basis.REFERENCE_GRADIENT:
-            raise NoEvidenceError("its gradient need not be the derivative of its forward")
-        with in_implementation("backward"):
-            own = Reference(own_reference(OnLeaves(call), widens=False), plain, plain.seed)
-        gradients = own.answer[len(own.evaluation.outputs) :]
-        return (
-            contradiction(own, subject.tolerance_for(plain))
-            if any(map(Tensor.any, gradients))
-            else None
-        )
-
     def of_cotangents(layout: Layout, inputs: Inputs) -> Fault | None:
         strided = map_cotangents(layout, subject.cotangents(inputs))
         oracle = subject.oracle(inputs, map_cotangents(Tensor.contiguous, strided))
@@ -95,18 +80,85 @@ def trials(subject: Subject) -> Iterator[Trial]:
             raise NoEvidenceError("the values are to blame, not their layout")
         return fault
 
-    # A module's own tensors are always dense.
     usual = subject.usual.inputs
-    tensors = [i for i in usual.positions_of("plain") if isinstance(usual.leaves[i], Tensor)]
+    tensors = _tensors(usual)
+    every = (*(usual.leaves[position] for position in tensors), *subject.usual.evaluation.outputs)
+    layouts = LAYOUTS | (_FOR_MORE_DIMENSIONS if any(x.ndim > 2 for x in every) else {})
     cause = "it reads memory as if the input were contiguous"
-    for name, layout in _LAYOUTS.items():
-        yield Trial(f"{name} inputs", partial(of_inputs, layout, tensors), cause=cause)
-    for position in tensors[:6] if len(tensors) > 1 else ():
-        label = f"{subject.name_of(position)} transposed"
-        yield Trial(label, partial(of_inputs, _transposed, [position]), cause=cause)
+    for name, layout in layouts.items():
+        yield Trial(f"{name} inputs", partial(judge_in_layouts, subject, [layout]), cause=cause)
+    if len(tensors) > 1:
+        cause = "it reads one input with the strides of another, or as if it were contiguous"
+        for name, layout in layouts.items():
+            for index, position in enumerate(tensors[:MAX_VARIED]):
+                alone = [layout if each == index else None for each in range(len(tensors))]
+                run = partial(judge_in_layouts, subject, alone)
+                yield Trial(f"{subject.name_of(position)} {name}", run, cause=cause)
+        run = partial(judge_in_layouts, subject, [_padded, transposed, _sliced])
+        yield Trial("each input in a layout of its own", run, cause=cause)
     cause = "backward reads memory as if grad_output were contiguous"
-    for name, layout in (_LAYOUTS | {"from a sum": _uniform}).items():
+    for name, layout in (layouts | {"from a sum": _uniform}).items():
         # torch refuses to write to repeated elements, which is loud enough.
         may_refuse = usual.may_overwrite_cotangents and layout in (_expanded, _uniform)
         run = partial(of_cotangents, layout)
         yield Trial(f"grad_output {name}", run, cause=cause, may_refuse=may_refuse)
+
+
+def judge_in_layouts(
+    subject: Subject, layouts: Sequence[Layout | None], inputs: Inputs
+) -> Fault | None:
+    """The tensors take these layouts in turn."""
+    strided, plain = in_layouts(layouts, inputs)
+    oracle = subject.oracle(plain)
+    fault = subject.compare(oracle, subject.forward(strided))
+    if fault and oracle.reference.is_random:
+        return _by_its_own_forward(subject, _assigned(layouts, inputs), plain)
+    if fault and subject.compare(oracle, subject.forward(plain)):
+        raise NoEvidenceError("the values are to blame, not their layout")
+    return fault
+
+
+def in_layouts(layouts: Sequence[Layout | None], inputs: Inputs) -> tuple[Inputs, Inputs]:
+    """The inputs in these layouts, and the same values contiguous."""
+    assigned = _assigned(layouts, inputs)
+    # A new layout takes a leaf out of the buffer that it shared.
+    kept = tuple(group for group in inputs.shared if group.views.keys().isdisjoint(assigned))
+    laid_out = {i: inputs.in_layout(i, layout, inputs.leaves[i]) for i, layout in assigned.items()}
+    strided = replace(inputs, shared=kept).with_leaves(laid_out)
+    dense = {i: x.clone(memory_format=torch.contiguous_format) for i, x in laid_out.items()}
+    return strided, strided.with_leaves(dense)
+
+
+def _tensors(inputs: Inputs) -> list[int]:
+    """Less a module's own, which are always dense."""
+    return [i for i in inputs.positions_of("plain") if isinstance(inputs.leaves[i], Tensor)]
+
+
+def _assigned(layouts: Sequence[Layout | None], inputs: Inputs) -> dict[int, Layout]:
+    return {
+        position: layout
+        for position, layout in zip(_tensors(inputs), itertools.cycle(layouts))
+        # No caller can hand over repeated rows to be written to.
+        if layout and not (layout is _expanded and position in inputs.writable)
+    }
+
+
+def _by_its_own_forward(
+    subject: Subject, layouts: dict[int, Layout], plain: Inputs
+) -> Fault | None:
+    """Random numbers are drawn in the order of memory, so a layout changes the values."""
+
+    def call(inputs: Inputs, leaves: Sequence[Any]) -> Results:
+        laid_out = [
+            inputs.in_layout(i, layouts[i], x) if i in layouts else x for i, x in enumerate(leaves)
+        ]
+        return inputs.apply(subject.function, laid_out)
+
+    if subject.contract == "surrogate" or subject.basis is Basis.REFERENCE_GRADIENT:
+        raise NoEvidenceError("its gradient need not be the derivative of its forward")
+    with in_implementation("backward"):
+        own = Reference(own_reference(OnLeaves(call), widens=False), plain, plain.seed)
+    gradients = own.answer[len(own.evaluation.outputs) :]
+    if not any(map(Tensor.any, gradients)):
+        return None
+    return contradiction(own, subject.tolerance_for(plain))

@@ -51,8 +51,10 @@ def trials(subject: Subject) -> Iterator[Trial]:
 
 
 def stability_trials(subject: Subject) -> Iterator[Trial]:
-    """In float32. Only a gross error counts, and only if the reference is accurate there."""
+    """In float32, or its only dtype. A gross error counts, if the reference is accurate there."""
     dtype = torch.float32 if torch.float32 in subject.dtypes else subject.dtypes[0]
+
+    accurate = max(1e-3, 2 * torch.finfo(dtype).eps)
 
     def run(factor: float, shift: float, moved: tuple[int, ...], inputs: Inputs) -> Fault | None:
         for position in moved:
@@ -69,13 +71,13 @@ def stability_trials(subject: Subject) -> Iterator[Trial]:
         is_gradient = fault and isinstance(fault.what, Mismatch) and fault.what.is_gradient
         if is_gradient and shift and len(moved) > 1:
             raise NoEvidenceError("products of shifted inputs swamp the gradient of a sound op")
-        if fault and not subject.has_oracle and not is_non_finite(fault):
-            raise NoEvidenceError("nothing shows that a better formula exists")
-        if fault and not is_accurate_in_own_dtype(oracle.reference, subject.usual, 1e-3):
+        if fault and (dtype.itemsize == 2 or not subject.has_oracle) and not is_non_finite(fault):
+            raise NoEvidenceError("rounding may explain it, or nothing shows a better formula")
+        if fault and not is_accurate_in_own_dtype(oracle.reference, subject.usual, accurate):
             raise NoEvidenceError("the reference fails in this dtype too")
         return fault and replace(fault, cause=_OVERFLOW)
 
-    if dtype.itemsize == 2 or not subject.usual.inputs.differentiated:
+    if not subject.usual.inputs.differentiated:
         return
     every = subject.usual.inputs.differentiated
     for factor in (30, 100, 1e3, 1e-3, 1e-6):

@@ -1,14 +1,22 @@
 """Differentiating backward must be right, or else raise."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
 from gradmark.correctness.checker.differences import contradiction
 from gradmark.correctness.checker.subject import Subject
-from gradmark.correctness.checker.trial import Fault, Trial, in_definition, in_implementation
+from gradmark.correctness.checker.trial import (
+    Fault,
+    NoEvidenceError,
+    Trial,
+    in_definition,
+    in_implementation,
+)
 from gradmark.correctness.oracle import Mismatch, Oracle
+from gradmark.correctness.probes.layouts import LAYOUTS, Layout, in_layouts
 from gradmark.correctness.randomness import draw_alike
 from gradmark.correctness.reference import Reference, largest
 from gradmark.tensors.calls import call_forward, pull_back
@@ -42,47 +50,70 @@ def backward_of(function: Callee, inputs: Inputs, floating: list[int]) -> OnLeav
 
 
 def trials(subject: Subject) -> Iterator[Trial]:
-    def run(inputs: Inputs) -> Fault | None:
-        if not inputs.differentiated:
-            return None
-        first_order = subject.oracle(inputs).reference
-        cotangents, tolerance = first_order.cotangents, 10 * subject.tolerance_for(inputs)
+    def prepared(inputs: Inputs) -> tuple[Inputs, list[int]]:
+        """The inputs of backward, and which outputs have a cotangent among them."""
+        cotangents = subject.cotangents(inputs)
+        given = [each for each in cotangents if each is not None]
         floating = [index for index, each in enumerate(cotangents) if each is not None]
-        extended = inputs.with_more_variables(
-            "grad_output", [g for g in cotangents if g is not None]
-        )
-        backward = backward_of(subject.function, inputs, floating)
+        extended = inputs.with_more_variables("grad_output", given)
         with in_implementation("a second backward"):
             # once_differentiable raises only where every leaf's gradient is asked for.
-            outputs = call_forward(backward, extended).outputs
+            outputs = call_forward(
+                backward_of(subject.function, inputs, floating), extended
+            ).outputs
             if connected := [output.sum() for output in outputs if output.requires_grad]:
                 torch.autograd.backward(connected)
-        fault = None
-        if subject.has_oracle:
-            with in_definition("the reference"):
-                oracle = backward_of(subject.reference, inputs, floating)
-                reference = Reference(oracle, extended, inputs.seed)
-            allowances = [max(1e-5, tolerance) * max(map(largest, reference.answer))] * len(
-                reference.answer
-            )
-            with in_implementation("a second backward"):
-                agreement = Oracle(reference, subject.contract, allowances).judge(backward)
-            if not (mismatches := [each for each in agreement.mismatches if each.is_gradient]):
-                return None
-            fault = Fault(mismatches[0], extended)
-        if fault and first_order.is_random:
+        return extended, floating
+
+    def by_the_reference(inputs: Inputs) -> Mismatch | None:
+        extended, floating = prepared(inputs)
+        with in_definition("the reference"):
+            oracle = backward_of(subject.reference, inputs, floating)
+            reference = Reference(oracle, extended, inputs.seed)
+        share = max(
+            1e-5, 10 * subject.tolerance_for(inputs), 4 * torch.finfo(inputs.coarsest_dtype).eps
+        )
+        allowances = [share * max(map(largest, reference.answer))] * len(reference.answer)
+        with in_implementation("a second backward"):
+            backward = backward_of(subject.function, inputs, floating)
+            agreement = Oracle(reference, subject.contract, allowances).judge(backward)
+        return next((each for each in agreement.mismatches if each.is_gradient), None)
+
+    def run(inputs: Inputs) -> Fault | None:
+        mismatch = by_the_reference(inputs) if subject.has_oracle else None
+        if subject.has_oracle and mismatch is None:
+            return None
+        first_order = subject.oracle(inputs).reference
+        if mismatch and first_order.is_random:
             with in_implementation("forward"):
-                fault = fault if draw_alike(subject.function, first_order) else None
+                mismatch = mismatch if draw_alike(subject.function, first_order) else None
+        extended, floating = prepared(inputs)
         if inputs.dtype == torch.float64 and inputs.device.type == "cpu":
             # The reference's second derivative is unchecked, so finite differences decide.
+            backward = backward_of(subject.function, inputs, floating)
             with in_implementation("a second backward"):
-                own = contradiction(Reference(backward, extended, inputs.seed), tolerance)
-            fault = own and (fault or own)
-        if fault is None or not isinstance(fault.what, Mismatch):
-            return None
-        what = (
-            f"the derivative of backward with respect to {fault.what.name} {fault.what.description}"
-        )
-        return Fault(what, inputs, cotangents)
+                own = Reference(backward, extended, inputs.seed)
+                fault = contradiction(own, 10 * subject.tolerance_for(inputs))
+            if fault is None or not isinstance(fault.what, Mismatch):
+                return None
+            mismatch = mismatch or fault.what
+        return Fault(_described(mismatch), inputs, first_order.cotangents) if mismatch else None
 
+    def strided(layout: Layout, inputs: Inputs) -> Fault | None:
+        laid_out, plain = in_layouts([layout], inputs)
+        mismatch = by_the_reference(laid_out)
+        if mismatch and by_the_reference(plain):
+            raise NoEvidenceError("the values are to blame, not their layout")
+        return Fault(_described(mismatch), laid_out) if mismatch else None
+
+    if not subject.usual.inputs.differentiated:
+        return
     yield Trial("create_graph=True", run, "warning", _CAUSE, may_refuse=True)
+    cause = "the derivative of backward reads memory as if it were contiguous"
+    for name in () if subject.usual.is_random else ("transposed", "sliced"):
+        label = f"create_graph=True and {name} inputs"
+        yield Trial(label, partial(strided, LAYOUTS[name]), "warning", cause, may_refuse=True)
+
+
+def _described(mismatch: Mismatch) -> str:
+    return f"the derivative of backward with respect to {mismatch.name} {mismatch.description}"

@@ -40,14 +40,16 @@ def trials(subject: Subject) -> Iterator[Trial]:
             call.finish(subject.cotangents(inputs))
         if len(call.leaves) != len(other.leaves) or inputs.shared:
             raise NoEvidenceError("the other inputs differ in number, or overlap")
-        for tensor, values in zip(call.leaves, other.leaves, strict=True):
-            if isinstance(tensor, Tensor) and tensor.shape == values.shape:
-                if 0 in tensor.stride():
-                    raise NoEvidenceError("an expanded tensor cannot be refilled")
+        for position, (tensor, values) in enumerate(zip(call.leaves, other.leaves, strict=True)):
+            if not isinstance(tensor, Tensor):
+                call.leaves[position] = values
+            elif not isinstance(values, Tensor) or tensor.shape != values.shape:
+                raise NoEvidenceError("the other inputs differ in more than their values")
+            elif 0 in tensor.stride():
+                raise NoEvidenceError("an expanded tensor cannot be refilled")
+            else:
                 with torch.no_grad():
                     tensor.copy_(values)
-            elif isinstance(tensor, Tensor) or repr(tensor) != repr(values):
-                raise NoEvidenceError("the other inputs differ in more than their values")
         seed_forward(other)
         with in_implementation("forward"), torch.set_grad_enabled(not other.is_inference):
             results = other.with_writable(call.written).apply(subject.function, call.leaves)

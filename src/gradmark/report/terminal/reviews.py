@@ -2,6 +2,7 @@
 
 from gradmark.model.findings import Review
 from gradmark.model.records import Status
+from gradmark.report import units
 from gradmark.report.terminal.console import indent, say
 from gradmark.report.terminal.run_table import status_cell
 
@@ -15,7 +16,8 @@ def show_review(review: Review, with_notes: bool) -> None:
         name += f" on {review.device}"
     if review.mode != "train":
         name += f" for {review.mode}"
-    say((f"{text:8}", style), name)
+    power = "" if review.power is None else f"  power {units.percent(review.power)}"
+    say((f"{text:8}", style), name, *([(power, "dim")] if power else []))
     for finding in review.findings:
         if finding.is_shown or with_notes or review.status is Status.SKIPPED:
             first, _, rest = finding.message.partition("\n")

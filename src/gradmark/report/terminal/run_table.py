@@ -18,6 +18,7 @@ _HEADINGS = (
     "peak",
     "saved",
     "error",
+    "power",
     "status",
 )
 _STYLES = {Status.OK: "green", Status.SUSPECT: "yellow", Status.SKIPPED: "dim"}
@@ -31,7 +32,9 @@ def status_cell(status: Status) -> tuple[str, str]:
 def show_measurements(measurements: Sequence[Measurement]) -> None:
     groups = by_point(measurements)
     rows = [_row(each, group) for group in groups.values() for each in group]
-    headings, *lines = aligned([[(text, "dim") for text in _HEADINGS], *rows], (1, 2, 3, 5, 6, 7))
+    headings, *lines = aligned(
+        [[(text, "dim") for text in _HEADINGS], *rows], (1, 2, 3, 5, 6, 7, 8)
+    )
     remaining = iter(lines)
     for point, group in groups.items():
         say((str(point), "bold"))
@@ -61,6 +64,7 @@ def _row(measurement: Measurement, group: Sequence[Measurement]) -> list[Cell]:
         units.size(measurement.peak_bytes),
         units.size(measurement.saved_bytes),
         units.error(max(errors, default=None)),
+        units.ABSENT if measurement.power is None else units.percent(measurement.power),
         (", ".join([status, *_distinctions(measurement, group), *host]), style),
     ]
 

@@ -12,12 +12,13 @@ from gradmark.correctness.checker.trial import NoEvidenceError, RaisedError
 from gradmark.measure.devices import device_for
 from gradmark.model.declarations import DeclarationError
 from gradmark.model.errors import UnavailableError, describe_exception
-from gradmark.model.findings import Finding
+from gradmark.model.findings import Coverage, Finding, TrialName
 from gradmark.model.records import Status
+from gradmark.model.shapes import Shape
 from gradmark.system.processes import limit_memory
 from gradmark.tensors.making import autocast_of
 from gradmark.workers.child.case_job import enter
-from gradmark.workers.protocol import CaseError, CaseSpec, TrialName
+from gradmark.workers.protocol import CaseError, CaseSpec
 
 
 class CheckJob:
@@ -32,7 +33,7 @@ class CheckJob:
         if spec.case.device == "cpu":
             limit_memory(spec.memory_limit)
 
-    def begin(self, probes: Sequence[str]) -> float:
+    def begin(self, probes: Sequence[str], sizes: Sequence[tuple[Shape, str]]) -> float:
         """Make the first call, and return how long that took."""
         case, start = self._spec.case, time.perf_counter()
         try:
@@ -45,6 +46,7 @@ class CheckJob:
                 case.shape,
                 case.is_inference,
                 autocast_of(case),
+                sizes,
             )
         except DeclarationError as error:
             raise CaseError(Status.ERROR, str(error)) from None
@@ -55,17 +57,14 @@ class CheckJob:
                 raise raised.error from None
             reason = f"{raised.phase} raises {describe_exception(raised.error)}"
             raise CaseError(Status.ERROR, reason) from None
-        self._probe_runner = ProbeRunner(
-            subject, probes, self._op.implementations[case.implementation].waive
-        )
+        self._probe_runner = ProbeRunner(subject, probes)
         return time.perf_counter() - start
 
-    def caveats(self) -> list[Finding]:
-        return self._probe_runner.caveats()
+    def coverage(self) -> Coverage:
+        return self._probe_runner.coverage()
 
     def next_step(self) -> TrialName | None:
-        step = self._probe_runner.next_step()
-        return TrialName(step.probe, step.description) if step else None
+        return self._probe_runner.next_step()
 
     def run_step(self) -> Finding | None:
         finding = self._probe_runner.run_step()

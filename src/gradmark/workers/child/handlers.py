@@ -7,14 +7,14 @@ from gradmark.measure.devices import describe_machine, device_for
 from gradmark.measure.tracing import record_traces
 from gradmark.model.catalogue import OpEntry
 from gradmark.model.environment import Environment
-from gradmark.model.findings import Finding
+from gradmark.model.findings import Coverage, Finding, TrialName
 from gradmark.model.records import MemoryUse, Turn
 from gradmark.project.isolation import imports_from_elsewhere
 from gradmark.project.registry import Scanner
 from gradmark.workers import requests
 from gradmark.workers.child.case_job import CaseJob
 from gradmark.workers.child.case_steps import CaseSteps
-from gradmark.workers.protocol import Inspection, Result, TrialName
+from gradmark.workers.protocol import Inspection, Result
 
 if TYPE_CHECKING:
     from gradmark.workers.child.check_job import CheckJob
@@ -119,12 +119,12 @@ def _open_check(state: WorkerState, request: requests.OpenCheck) -> None:
 
 @_handles(requests.BeginProbes)
 def _begin_probes(state: WorkerState, request: requests.BeginProbes) -> float:
-    return state.check.begin(request.probes)
+    return state.check.begin(request.probes, request.sizes)
 
 
-@_handles(requests.ListCaveats)
-def _list_caveats(state: WorkerState, request: requests.ListCaveats) -> list[Finding]:
-    return state.check.caveats()
+@_handles(requests.FindCoverage)
+def _find_coverage(state: WorkerState, request: requests.FindCoverage) -> Coverage:
+    return state.check.coverage()
 
 
 @_handles(requests.NextTrial)

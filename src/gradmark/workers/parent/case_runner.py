@@ -60,7 +60,9 @@ class CaseRunner(ABC):
             self._update(setup_s=time.perf_counter() - start)
             inspection = self._call(requests.Inspect())
             check, self.backend_flags = inspection.check, inspection.backend_flags
-            self._update(value_error=check.value_error, grad_error=check.grad_error)
+            self._update(
+                value_error=check.value_error, grad_error=check.grad_error, power=check.power
+            )
             if not check.status.is_correct:
                 raise CaseError(check.status, check.reason or "")
             reason = check.reason and self._reason_to_store(check.reason)

@@ -1,6 +1,6 @@
 """Steps a worker through the probes. A crash or a hang costs one probe, and is a finding."""
 
-from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 from gradmark.model.findings import Finding
 from gradmark.workers import requests
@@ -13,34 +13,41 @@ MIN_TRIAL_TIMEOUT = 20.0
 TRIAL_TIMEOUT_IN_FIRST_CALLS = 50
 
 
+@dataclass
+class Probed:
+    findings: list[Finding] = field(default_factory=list)
+    probes_run: set[str] = field(default_factory=set)  # those that had a trial
+    power: float | None = None
+
+
 def run_probes(
     fork_servers: ForkServerPool,
     slot: int,
     spec: CaseSpec,
-    probes: Sequence[str],
+    begin: requests.BeginProbes,
     timeout: float,
-) -> tuple[list[Finding], set[str]]:
-    """The findings, and the probes that had a trial."""
-    probes_run: set[str] = set()
-    findings: list[Finding] = []
-    remaining = list(probes)
+) -> Probed:
+    probed, remaining = Probed(), begin.probes
     while remaining:
         probe, where = "", ""
         with Worker(fork_servers, slot) as worker:
             try:
                 worker.call(requests.OpenCheck(spec), timeout)
-                first_call_s = worker.call(requests.BeginProbes(tuple(remaining)), timeout)
-                caveats = worker.call(requests.ListCaveats(), timeout)
-                findings += [each for each in caveats if each not in findings]
+                first_call_s = worker.call(replace(begin, probes=remaining), timeout)
+                if not probed.probes_run:
+                    coverage = worker.call(requests.FindCoverage(), timeout)
+                    probed.findings += coverage.caveats
+                    probed.power = coverage.power
                 limit = max(MIN_TRIAL_TIMEOUT, TRIAL_TIMEOUT_IN_FIRST_CALLS * first_call_s)
-                limit = timeout if "compile" in probes else min(timeout, limit)
+                limit = timeout if "compile" in begin.probes else min(timeout, limit)
                 while trial := worker.call(requests.NextTrial(), max(timeout, MIN_BUILD_TIMEOUT)):
                     probe, where = trial.probe, f"On {trial.description}: "
-                    probes_run.add(probe)
-                    if finding := worker.call(requests.RunTrial(), limit):
-                        findings.append(finding)
-                remaining = []
+                    probed.probes_run.add(probe)
+                    finding = worker.call(requests.RunTrial(), timeout if trial.is_large else limit)
+                    probed.findings += [finding] if finding else []
+                remaining = ()
             except CaseError as error:
-                findings.append(Finding(probe or "agreement", error.status, where + error.reason))
-                remaining = remaining[remaining.index(probe) + 1 :] if probe else []
-    return findings, probes_run
+                finding = Finding(probe or "agreement", error.status, where + error.reason)
+                probed.findings.append(finding)
+                remaining = remaining[remaining.index(probe) + 1 :] if probe else ()
+    return probed

@@ -1,0 +1,79 @@
+"""What the probes find on one revision and not on the other."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from gradmark.model.case import Case
+from gradmark.model.comparisons import PROBES, Comparison, ComparisonSet, Verdict
+from gradmark.model.findings import REFERENCE, Finding, Review, review_key, worst
+from gradmark.model.records import Status
+from gradmark.runner.check import review_plan
+from gradmark.runner.plan import Plan
+from gradmark.runner.progress import ProgressBar
+
+
+def with_probes(
+    compared: ComparisonSet, base: Plan, head: Plan, cases: Sequence[Case], bar: ProgressBar
+) -> ComparisonSet:
+    """Adds a row for each finding that has come or gone, on its implementation's first case."""
+    old, new = (review_plan(plan.with_cases(cases), bar) for plan in (base, head))
+    rows = [
+        Comparison(
+            _first_case(review, cases),
+            PROBES,
+            verdict,
+            reason=f"{words} {finding.severity} [{finding.probe}] {_text(finding, verdict)}",
+            third_party=review.third_party,
+        )
+        for verdict, words, reviews in (
+            (Verdict.REGRESSED, "new", new_findings(old, new)),
+            (Verdict.IMPROVED, "fixed", _fixed(old, new)),
+        )
+        for review in reviews
+        for finding in review.findings
+    ]
+    return replace(
+        compared,
+        comparisons=(*compared.comparisons, *rows),
+        new_findings=tuple(new_findings(old, new)),
+    )
+
+
+def new_findings(old: Sequence[Review], new: Sequence[Review]) -> Iterator[Review]:
+    """Each review with only what the old side lacks, or has in a milder form."""
+    before = {review.key: review.findings for review in old}
+    for review in new:
+        findings = tuple(
+            finding
+            for finding in review.findings
+            if finding.severity != "note"
+            and not any(_covers(each, finding) for each in before.get(review.key, ()))
+        )
+        if findings:
+            yield replace(review, status=worst(*(x.status for x in findings)), findings=findings)
+
+
+def _covers(old: Finding, new: Finding) -> bool:
+    is_as_bad = old.status is new.status or (old.severity, new.severity) == ("error", "warning")
+    return (old.probe, old.is_caveat) == (new.probe, new.is_caveat) and is_as_bad
+
+
+def _fixed(old: Sequence[Review], new: Sequence[Review]) -> Iterator[Review]:
+    """Only where the new side went through every probe: an early error stops them."""
+    passed = {review.key for review in new if review.status.is_correct}
+    probed_ops = {review.op for review in new if review.status is not Status.SKIPPED}
+    return (
+        review
+        for review in new_findings(new, old)
+        if review.key in passed or (review.implementation == REFERENCE and review.op in probed_ops)
+    )
+
+
+def _first_case(review: Review, cases: Sequence[Case]) -> Case:
+    if review.implementation == REFERENCE:
+        return replace(next(x for x in cases if x.op == review.op), implementation=REFERENCE)
+    return next(case for case in cases if review_key(case) == review.key)
+
+
+def _text(finding: Finding, verdict: Verdict) -> str:
+    return finding.message if verdict is Verdict.REGRESSED else finding.message.partition("\n")[0]

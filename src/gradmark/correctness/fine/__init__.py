@@ -1,0 +1,1 @@
+"""Judgements that rounding cannot hide: small factors, small values and narrow accumulators."""

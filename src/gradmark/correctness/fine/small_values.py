@@ -1,0 +1,89 @@
+"""Errors that are small beside the largest value, and gross for a whole group of elements."""
+
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import Tensor
+
+from gradmark.correctness.fine.sample import Flaw, Sample
+
+MIN_GROUP = 8  # elements
+BLOCK = 16  # elements of a row
+_CAUSE = "a term is dropped, or small values are flushed to zero or rounded too coarsely"
+
+
+def _bands(sample: Sample) -> Tensor:
+    """Half an octave each. Zeros have the first."""
+    return (2 * sample.expected.abs().log2() + 2200).clamp_(min=0).long()
+
+
+def _rows(sample: Sample) -> Tensor:
+    return torch.arange(len(sample.expected)) // sample.shape[-1]
+
+
+def _columns(sample: Sample) -> Tensor:
+    return torch.arange(len(sample.expected)) % sample.shape[-1]
+
+
+def _blocks(sample: Sample) -> Tensor:
+    return _rows(sample) * (sample.shape[-1] // BLOCK + 1) + _columns(sample) // BLOCK
+
+
+_GROUPINGS: dict[str, Callable[[Sample], Tensor]] = {
+    "band of magnitude": _bands,
+    "row": _rows,
+    "column": _columns,
+    "block": _blocks,
+}
+
+
+def wrong_small_values(first: Sample, others: Iterable[Sample]) -> Flaw | None:
+    off = _off(first)
+    if 2 * int(off.sum()) <= MIN_GROUP or len(off) < MIN_GROUP:
+        return None
+    groups = {name: grouping(first) for name, grouping in _GROUPINGS.items()}
+    faulty = {name: _shares(each, off, 0) > 1 / 2 for name, each in groups.items()}
+    if not any(map(Tensor.any, faulty.values())):
+        return None
+    for other in others:
+        other_off = _off(other)
+        for name, ours in groups.items():
+            count = len(faulty[name])
+            is_off = _shares(_GROUPINGS[name](other), other_off, count)[:count] > 1 / 3
+            # Rounding points another way in each call.
+            is_alike = _cosines(ours[off], first.error[off], other.error[off], count) > 0.3
+            faulty[name] &= is_off & is_alike
+        if not any(map(Tensor.any, faulty.values())):
+            return None
+    name = next(name for name, each in faulty.items() if each.any())
+    off &= faulty[name][groups[name]]
+    count, largest = int(faulty[name].sum()), float(first.expected[off].abs().max())
+    where = f"one {name}" if count == 1 else f"each of {count:,} groups by {name}"
+    text = f"is far off in most elements of {where}, whose true values reach {largest:.2g}"
+    return Flaw(text, _CAUSE, off)
+
+
+def _off(sample: Sample) -> Tensor:
+    """Terms that cancel leave the rounding of a typical value, however small the result is."""
+    typical = sample.epsilon * sample.quantile(sample.expected, 0.9)
+    if sample.precision.itemsize > 2:  # there, fast exponentials and long sums are many roundings
+        typical = max(256 * typical, 8 * sample.epsilon * sample.size)
+    allowed = max(12 * sample.epsilon, 1e-3) * sample.expected.abs()
+    allowed += max(typical, sample.declared, sample.underflow / 16)
+    allowed += sample.sensitivity
+    allowed += 2 * sample.own_error.abs()
+    return sample.error.abs() > allowed
+
+
+def _shares(groups: Tensor, off: Tensor, at_least: int) -> Tensor:
+    sizes = torch.bincount(groups, minlength=at_least)
+    shares = torch.bincount(groups[off], minlength=len(sizes)) / sizes
+    return shares.masked_fill_(sizes < (MIN_GROUP // 2 if at_least else MIN_GROUP), 0)
+
+
+def _cosines(groups: Tensor, first: Tensor, second: Tensor, count: int) -> Tensor:
+    product, ours, theirs = (
+        torch.bincount(groups, a * b, count)
+        for a, b in ((first, second), (first, first), (second, second))
+    )
+    return product / (ours.sqrt() * theirs.sqrt())

@@ -1,0 +1,179 @@
+"""Integers and masks: repeated and extreme indices, ignored labels, and wholly masked rows.
+
+The reference says which are allowed: one that it raises on is passed over.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from gradmark.correctness.checker.soundness import own_contradiction
+from gradmark.correctness.checker.subject import ExtraTolerance, Subject
+from gradmark.correctness.checker.trial import Fault, NoEvidenceError, Trial
+from gradmark.correctness.probes.regions import REGIONS, filled, shapes_for
+from gradmark.correctness.probes.scales import is_non_finite
+from gradmark.model.findings import Severity
+from gradmark.tensors.inputs import Inputs
+
+MAX_VARIED = 4
+Change = Callable[[Inputs], Tensor]
+_ROOM_FOR_CANCELLATION = ExtraTolerance(1e-5, 1e-5, 1e-5)
+_IF_NOT_ALLOWED = "; if the op takes no such input, have its reference raise on it"
+_REPEATS = "backward writes where it should add, or passes a gradient to an overwritten value"
+_ENDS = "an index is off by one, or one value is taken to mean padding"
+_NOTHING_LEFT = "it divides by a count of zero, or takes the maximum of nothing"
+
+
+def trials(subject: Subject) -> Iterator[Trial]:
+    def run(position: int, change: Change, inputs: Inputs) -> Fault | None:
+        if position not in (*index_positions(inputs), *_mask_positions(inputs)):
+            raise NoEvidenceError("it is no index or mask here")
+        varied = inputs.with_leaf(position, change(inputs))
+        oracle = subject.oracle(varied, extra=_ROOM_FOR_CANCELLATION, must_be_finite=False)
+        fault = subject.compare(oracle, subject.forward(varied))
+        if fault is None:
+            return None
+        if is_non_finite(fault):
+            return replace(fault, severity="warning", cause=_NOTHING_LEFT + _IF_NOT_ALLOWED)
+        if subject.contract == "exact" and own_contradiction(oracle.reference):
+            raise NoEvidenceError("the reference's backward is not its derivative here")
+        return fault
+
+    if not subject.has_oracle:
+        return  # nothing says which integers the function takes
+    usual = subject.usual.inputs
+    for position in index_positions(usual)[:MAX_VARIED]:
+        # A kernel for permutations may count on getting one.
+        severity: Severity = "warning" if _is_permutation(usual.leaves[position]) else "error"
+        for label, change, cause in _changes(subject, position):
+            label = f"{label} in {subject.name_of(position)}"
+            yield Trial(label, partial(run, position, change), severity, cause + _IF_NOT_ALLOWED)
+    for position in _mask_positions(usual)[:MAX_VARIED]:
+        for value in _values_of_mask(usual.leaves[position]):
+            for region in REGIONS:
+                label = f"{value} in {region} of {subject.name_of(position)}"
+                run_filled = partial(run, position, partial(filled, position, region, value))
+                cause = "masked elements are not left out as the reference leaves them"
+                for shape in shapes_for(subject, region):
+                    yield Trial(label, run_filled, "warning", cause + _IF_NOT_ALLOWED, shape)
+
+
+def index_positions(inputs: Inputs) -> list[int]:
+    """A scalar is a seed or a size, and bytes are packed data."""
+    return [
+        position
+        for position in inputs.positions_of("plain")
+        if isinstance(leaf := inputs.leaves[position], Tensor)
+        and leaf.dtype in (torch.int64, torch.int32)
+        and leaf.numel() > 1
+    ]
+
+
+def with_first_and_last(subject: Subject, inputs: Inputs) -> Inputs:
+    """The smallest and largest indices become the extreme ones, so that distinct ones stay so."""
+    for position in index_positions(inputs):
+        indices = inputs.leaves[position]
+        if _are_offsets(indices) or not (indices >= 0).any():
+            continue
+        first, last = _extremes(subject, inputs, position)
+        moved = indices.masked_fill(indices == indices[indices >= 0].min(), first)
+        inputs = inputs.with_leaf(position, moved.masked_fill(indices == indices.max(), last))
+    return inputs
+
+
+def _changes(subject: Subject, position: int) -> Iterator[tuple[str, Change, str]]:
+    def paired(inputs: Inputs) -> Tensor:
+        indices: Tensor = inputs.leaves[position]
+        dim = max(dim for dim, size in enumerate(indices.shape) if size > 1)
+        pairs = indices.index_select(dim, torch.arange(indices.shape[dim]) // 2 * 2)
+        if _are_offsets(indices):
+            pairs[-1] = indices[-1]
+        return pairs
+
+    def ends(inputs: Inputs) -> Tensor:
+        moved: Tensor = with_first_and_last(subject, inputs).leaves[position]
+        return moved
+
+    def only(end: int, inputs: Inputs) -> Tensor:
+        return torch.full_like(inputs.leaves[position], _extremes(subject, inputs, position)[end])
+
+    indices = subject.usual.inputs.leaves[position]
+    yield "repeated values", paired, _REPEATS
+    if _are_offsets(indices):
+        return
+    yield "the first and the last index", ends, _ENDS
+    yield "only the first index", partial(only, 0), _ENDS
+    yield "only the last index", partial(only, 1), _ENDS
+    for marker in _markers(subject, position):
+        for region in REGIONS:
+            yield f"{marker} in {region}", partial(filled, position, region, marker), _NOTHING_LEFT
+
+
+def _extremes(subject: Subject, inputs: Inputs, position: int) -> tuple[int, int]:
+    """0 and the end of a dimension, if the reference takes those and no more; else its own."""
+    indices = inputs.leaves[position]
+    if not (indices >= 0).any():
+        raise NoEvidenceError("there is no index among them")
+    low, high = int(indices[indices >= 0].min()), int(indices.max())
+
+    def accepts(old: int, new: int) -> bool:
+        with suppress(NoEvidenceError):
+            varied = inputs.with_leaf(position, indices.masked_fill(indices == old, new))
+            return bool(subject.oracle(varied, must_be_finite=False))
+        return False
+
+    tensors = (*inputs.leaves, *subject.oracle(inputs).reference.evaluation.outputs)
+    sizes = (size for each in tensors if isinstance(each, Tensor) for size in each.shape)
+    ends = [size - 1 for size in sorted({*sizes}) if size > high][:4]
+    last = next((end for end in ends if accepts(high, end) and not accepts(high, end + 1)), high)
+    return 0 if accepts(low, 0) else low, last
+
+
+def _markers(subject: Subject, position: int) -> list[int]:
+    """A value such as -100 that the op's own inputs use for what is to be ignored."""
+    drawn = [subject.usual.inputs.leaves[position]]
+    for seed in range(subject.seed + 1, subject.seed + 4):
+        with suppress(NoEvidenceError):
+            drawn += subject.inputs(seed=seed).leaves[position : position + 1]
+    values = torch.cat([each.flatten() for each in drawn if isinstance(each, Tensor)])
+    negative = values[values < 0].unique()
+    if len(negative):
+        return negative.tolist() if len(negative) == 1 else []
+    distinct, counts = values.unique(return_counts=True)
+    return [int(distinct[counts.argmax()])] if counts.max() > 3 * counts.median() else []
+
+
+def _mask_positions(inputs: Inputs) -> list[int]:
+    return [
+        position
+        for position in inputs.positions_of("plain")
+        if isinstance(leaf := inputs.leaves[position], Tensor)
+        and position not in inputs.differentiated
+        and leaf.numel() > 1
+        and _values_of_mask(leaf)
+    ]
+
+
+def _values_of_mask(tensor: Tensor) -> list[float]:
+    """Booleans, zeros and ones, or zeros and a large negative number. Empty for anything else."""
+    if tensor.dtype == torch.bool:
+        return [False, True]
+    if tensor.is_floating_point() and tensor.itemsize == 1:
+        return []
+    values = tensor.unique().tolist()
+    is_additive = len(values) == 2 and values[0] <= -1e4 and values[1] == 0
+    return values if is_additive or values == [0, 1] else []
+
+
+def _are_offsets(indices: Tensor) -> bool:
+    """Where each of some packed sequences starts, and the last ends."""
+    is_rising = indices.ndim == 1 and bool((indices.diff() >= 0).all())
+    return is_rising and int(indices[0]) == 0 and int(indices[-1]) >= len(indices)
+
+
+def _is_permutation(indices: Tensor) -> bool:
+    return bool((indices.sort().values == torch.arange(indices.shape[-1])).all())

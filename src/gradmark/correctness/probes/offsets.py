@@ -1,0 +1,98 @@
+"""Offsets past 2³¹ elements, by a view with a huge stride over memory that is never touched."""
+
+import mmap
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradmark.correctness.checker.subject import Subject
+from gradmark.correctness.checker.trial import Fault, NoEvidenceError, Trial
+from gradmark.tensors.inputs import Inputs, OnLeaves
+from gradmark.tensors.results import Results
+
+MAX_VARIED = 3
+LIMIT = 2**31
+_CAUSE = "an offset is computed in 32 bits, which fails in tensors of 2³¹ elements or more"
+
+
+def spread_out(tensor: Tensor) -> Tensor:
+    """The same values, with the last rows beyond the limit. Each stride is below it."""
+    dim = next((dim for dim, size in enumerate(tensor.shape) if size >= 3), None)
+    if dim is None or not tensor.numel():
+        raise NoEvidenceError("it has too few rows")
+    rows = tensor.detach().movedim(dim, 0).contiguous()
+    stride = (LIMIT // (len(rows) - 1) // 64 + 1 + rows[0].numel()) * 64
+    # An offset that wraps round lands before the view, where it must not crash the process.
+    start = LIMIT if tensor.device.type == "cpu" else 0
+    memory = _untouched(start + stride * (len(rows) - 1) + rows[0].numel(), tensor)
+    view = memory.as_strided(rows.shape, (stride, *rows.stride()[1:]), start)
+    return view.copy_(rows).movedim(0, dim).detach()
+
+
+def _untouched(count: int, like: Tensor) -> Tensor:
+    try:
+        if like.device.type != "cpu":
+            return like.new_empty(count)
+        with tempfile.TemporaryFile() as file:  # sparse, and outside the limit on memory
+            file.truncate(count * like.itemsize)
+            pages = mmap.mmap(file.fileno(), 0)
+            pages.madvise(mmap.MADV_RANDOM)  # no reading ahead
+            return torch.frombuffer(pages, dtype=like.dtype)
+    except (OSError, torch.OutOfMemoryError) as error:
+        raise NoEvidenceError(f"there is no room for the view: {error}") from None
+
+
+class _SpreadInput(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        return spread_out(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient
+
+
+class _SpreadCotangent(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        return tensor.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return spread_out(gradient)
+
+
+def trials(subject: Subject) -> Iterator[Trial]:
+    def with_input(position: int, inputs: Inputs, leaves: Sequence[Any]) -> Results:
+        spread = _SpreadInput.apply(leaves[position])  # type: ignore[no-untyped-call]
+        return inputs.apply(subject.function, [*leaves[:position], spread, *leaves[position + 1 :]])
+
+    def with_cotangent(inputs: Inputs, leaves: Sequence[Any]) -> Results:
+        results = inputs.apply(subject.function, leaves)
+        first = _SpreadCotangent.apply(results.tensors[0])  # type: ignore[no-untyped-call]
+        return replace(results, tensors=(first, *results.tensors[1:]))
+
+    def run(function: OnLeaves, inputs: Inputs) -> Fault | None:
+        return subject.compare(subject.oracle(inputs), subject.through(function).forward(inputs))
+
+    # Only in a worker, which has a memory limit: an op may copy the whole span.
+    if not subject.shapes or subject.usual.is_random:
+        return
+    usual = subject.usual.inputs
+    tensors = [i for i in usual.positions_of("plain") if isinstance(usual.leaves[i], Tensor)]
+    calls = {
+        subject.name_of(position): OnLeaves(partial(with_input, position))
+        for position in tensors[:MAX_VARIED]
+        if not usual.structure.leaves[position].is_complex
+    }
+    if not usual.is_inference:
+        calls["grad_output"] = OnLeaves(with_cotangent)
+    dtype = torch.float32 if torch.float32 in subject.dtypes else subject.dtypes[0]
+    for name, call in calls.items():
+        label = f"rows of {name} past offset 2³¹"
+        yield Trial(label, partial(run, call), "warning", _CAUSE, dtype=dtype, shrinks=False)

@@ -1,0 +1,59 @@
+"""A caller may change a result or an input before backward, which must then be right or raise."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradmark.correctness.checker.subject import Subject
+from gradmark.correctness.checker.trial import Fault, Trial
+from gradmark.correctness.checker.wrapping import Wrapper, judge_wrapped
+from gradmark.tensors.inputs import Callee, Inputs, OnLeaves
+from gradmark.tensors.results import Results
+
+MAX_VARIED = 4
+_CAUSE = (
+    "a tensor is kept on ctx, where autograd cannot see it change, or two results share memory; "
+    "use ctx.save_for_backward"
+)
+
+
+def _changing_a_result(index: int, function: Callee) -> OnLeaves:
+    def call(inputs: Inputs, leaves: Sequence[Any]) -> Results:
+        results = inputs.apply(function, leaves)
+        tensors = list(results.tensors)
+        tensors[index] = tensors[index].mul_(-2) / -2
+        return replace(results, tensors=tuple(tensors))
+
+    return OnLeaves(call)
+
+
+def _changing_an_input(position: int, function: Callee) -> OnLeaves:
+    def call(inputs: Inputs, leaves: Sequence[Any]) -> Results:
+        results = inputs.apply(function, leaves)
+        kept = tuple(each.clone() for each in results.tensors)
+        with torch.no_grad():  # the same values in other places, so that indices stay in range
+            leaves[position].copy_(leaves[position].flatten().roll(1).view(leaves[position].shape))
+        return replace(results, tensors=kept)
+
+    return OnLeaves(call)
+
+
+def trials(subject: Subject) -> Iterator[Trial]:
+    def trial(name: str, wrap: Wrapper) -> Trial:
+        def run(inputs: Inputs) -> Fault | None:
+            return judge_wrapped(subject, wrap, inputs)
+
+        return Trial(f"{name} changed before backward", run, "warning", _CAUSE, may_refuse=True)
+
+    reference, usual = subject.usual, subject.usual.inputs
+    if not usual.differentiated:
+        return
+    for index in [i for i, x in enumerate(reference.is_attached) if x][:MAX_VARIED]:
+        yield trial(reference.results.names[index], partial(_changing_a_result, index))
+    tensors = [i for i in usual.positions_of("plain") if isinstance(usual.leaves[i], Tensor)]
+    for position in tensors[:MAX_VARIED]:
+        yield trial(subject.name_of(position), partial(_changing_an_input, position))

@@ -1,0 +1,78 @@
+"""Autocast and activation checkpointing, which must change nothing but precision and memory."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from gradmark.correctness.checker.subject import Subject
+from gradmark.correctness.checker.trial import Fault, NoEvidenceError, RaisedError, Trial
+from gradmark.correctness.checker.wrapping import judge_wrapped
+from gradmark.tensors.inputs import Callee, Inputs, OnLeaves
+from gradmark.tensors.results import Results
+
+
+def autocast_trials(subject: Subject) -> Iterator[Trial]:
+    """Backward runs outside the context, as torch advises."""
+    dtype = torch.float32 if torch.float32 in subject.dtypes else subject.dtypes[0]
+    lower = torch.float16 if dtype == torch.float16 else torch.bfloat16
+
+    def run(inputs: Inputs) -> Fault | None:
+        inputs = replace(inputs, autocast=lower)
+        if not subject.has_oracle:
+            subject.evaluate(inputs, subject.cotangents(replace(inputs, autocast=None)))
+            return None
+        oracle = subject.oracle(inputs)
+        if oracle.reference.narrow is None:
+            raise NoEvidenceError("the reference does not run under autocast")
+        return subject.compare(oracle, subject.forward(inputs), finely=True)
+
+    def after_a_layer(inputs: Inputs) -> Fault | None:
+        """Its activations are then in half precision, and its weights are not."""
+        if len(inputs.differentiated) < 2 or inputs.shared or inputs.is_mixed:
+            raise NoEvidenceError("there is no other input to differ from")
+        first, leaves = inputs.differentiated[0], list(inputs.leaves)
+        if inputs.structure.leaves[first].is_complex or first not in inputs.positions_of("plain"):
+            raise NoEvidenceError("the first input is no activation")
+        leaves[first] = leaves[first].to(lower)
+        try:
+            return run(replace(inputs, leaves=tuple(leaves)))
+        except RaisedError as raised:
+            if raised.phase == "forward":
+                raise NoEvidenceError("it takes one dtype at a time, and says so at once") from None
+            raise
+
+    if dtype == torch.float64 or subject.usual.inputs.autocast:
+        return
+    cause = (
+        "forward and backward disagree on a dtype, or autocast narrows a step that needs float32; "
+        "see torch.amp.custom_fwd and custom_bwd"
+    )
+    trial = partial(Trial, severity="warning", cause=cause, dtype=dtype, shrinks=False)
+    yield trial("autocast", run)
+    if dtype == torch.float32:
+        yield trial("autocast, after a layer that it has cast", after_a_layer)
+
+
+def checkpoint_trials(subject: Subject) -> Iterator[Trial]:
+    def checkpointed(function: Callee) -> OnLeaves:
+        def call(inputs: Inputs, leaves: Sequence[Any]) -> Results:
+            results: Results = checkpoint(
+                lambda *leaves: inputs.apply(function, leaves), *leaves, use_reentrant=False
+            )
+            return results
+
+        return OnLeaves(call)
+
+    def run(inputs: Inputs) -> Fault | None:
+        return judge_wrapped(subject, checkpointed, inputs)
+
+    if not subject.usual.inputs.writable and not subject.overwritten:  # forward runs twice
+        cause = (
+            "backward reads ctx.saved_tensors twice, or forward does not repeat itself, "
+            "as with a generator that torch does not restore"
+        )
+        yield Trial("non-reentrant checkpointing", run, "warning", cause)
