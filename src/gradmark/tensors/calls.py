@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 
 from gradmark.tensors.copies import copy_with_layout, is_about_writing_to_a_leaf
 from gradmark.tensors.inputs import Callee, Inputs
@@ -46,17 +47,24 @@ class Call:
 
     def captured(self) -> list[Tensor]:
         """The tensors that get a gradient from it and are no arguments, as in a closure."""
-        given = {*map(id, self.leaves)}
+        ends = (node.variable for node in self._nodes() if "AccumulateGrad" in node.name())
+        return [each for each in ends if not any(each is leaf for leaf in self.leaves)]
+
+    def has_custom_backward(self) -> bool:
+        """Whether any step of backward is written by hand, in Python or in C++."""
+        return any(
+            isinstance(node, BackwardCFunction) or "CppNode" in node.name()
+            for node in self._nodes()
+        )
+
+    def _nodes(self) -> set[Any]:
         pending = [output.grad_fn for output in self.outputs if output.grad_fn]
-        seen, found = {*pending}, []
+        seen = {*pending}
         while pending:
-            node = pending.pop()
-            leaf = getattr(node, "variable", None) if "AccumulateGrad" in node.name() else None
-            found += [leaf] if leaf is not None and id(leaf) not in given else []
-            new = {each for each, _ in node.next_functions if each} - seen
+            new = {each for each, _ in pending.pop().next_functions if each} - seen
             seen |= new
             pending += new
-        return found
+        return seen
 
     def finish(self, cotangents: Cotangents, **options: bool) -> Evaluation:
         return self.finish_with(fresh_cotangents(cotangents, self.outputs), **options)

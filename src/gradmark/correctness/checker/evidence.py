@@ -1,11 +1,16 @@
 """Tells when the reference is too unreliable on a derived input to accuse an implementation."""
 
+import itertools
+from contextlib import suppress
+
 import torch
 from torch import Tensor
 
 from gradmark.correctness.checker.trial import NoEvidenceError
 from gradmark.correctness.oracle import Mismatch
 from gradmark.correctness.reference import Reference, flatten, largest, nudge_keeping_ties
+from gradmark.tensors.calls import call_forward, map_cotangents
+from gradmark.tensors.inputs import Callee
 from gradmark.tensors.leaves import coarsest
 
 
@@ -22,20 +27,9 @@ def is_unstable(reference: Reference, mismatch: Mismatch) -> bool:
     """Whether a few roundings of the input move the reference as far as the disagreement."""
     if mismatch.off is None or mismatch.actual is None or mismatch.expected is None:
         return False
-    index = mismatch.position
-    if mismatch.is_gradient:
-        index = len(reference.evaluation.outputs) + reference.inputs.differentiated.index(index)
-    size = (
-        4
-        * torch.finfo(
-            coarsest(
-                [
-                    mismatch.dtype if mismatch.dtype.is_floating_point else reference.inputs.dtype,
-                    reference.precision,
-                ]
-            )
-        ).eps
-    )
+    index = _index_of(reference, mismatch)
+    own = mismatch.dtype if mismatch.dtype.is_floating_point else reference.inputs.dtype
+    size = 4 * torch.finfo(coarsest([own, reference.precision])).eps
     moved = torch.zeros_like(reference.answer[index])
     for seed in range(3):
         nudged = reference.wide.map_variables(lambda x, s=seed: nudge_keeping_ties(x, size, s))  # type: ignore[misc]
@@ -88,3 +82,40 @@ def is_singular(reference: Reference, usual: Reference) -> bool:
 
 def _is_within(tensors: list[Tensor], limit: float) -> bool:
     return all(not each.numel() or float(each.abs().max()) <= limit for each in tensors)
+
+
+def is_cancellation(function: Callee, reference: Reference, mismatch: Mismatch) -> bool:
+    """Whether an error in half precision is the rounding of large terms that nearly cancel.
+
+    That points another way when the inputs move a little, and a fault does not.
+    """
+    if mismatch.off is None or mismatch.actual is None or mismatch.expected is None:
+        return False
+    index, off = _index_of(reference, mismatch), mismatch.off.reshape(-1)
+    first = (mismatch.actual - mismatch.expected).reshape(-1)[off]
+
+    def share_that_recurs(size: float, seed: int) -> float:
+        def nudge(values: Tensor) -> Tensor:
+            return nudge_keeping_ties(values, size, seed).to(values.dtype)
+
+        inputs = reference.inputs.map_variables(nudge)
+        cotangents = map_cotangents(nudge, reference.cotangents)
+        expected = reference.at(reference.like_wide(inputs), cotangents)
+        with suppress(Exception):
+            actual = flatten(call_forward(function, inputs).finish(cotangents), inputs)
+            error = (actual[index] - (expected or [])[index])[off]
+            return float((error @ first / (first @ first)).nan_to_num(1.0))
+        return 1.0
+
+    if not first.isfinite().all() or abs(share_that_recurs(0, 0) - 1) > 0.01:
+        return False  # an overflow, or a result that changes from call to call
+    misses = (seed for seed in range(8) if share_that_recurs(0.04, seed) < 1 / 3)
+    return len([*itertools.islice(misses, 2)]) == 2
+
+
+def _index_of(reference: Reference, mismatch: Mismatch) -> int:
+    """Among the tensors of an answer."""
+    if not mismatch.is_gradient:
+        return mismatch.position
+    differentiated = reference.inputs.differentiated
+    return len(reference.evaluation.outputs) + differentiated.index(mismatch.position)

@@ -5,9 +5,10 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
+from torch import Tensor
 
 from gradmark.correctness.checker.differences import contradiction
-from gradmark.correctness.checker.evidence import is_unstable, require_finite
+from gradmark.correctness.checker.evidence import is_cancellation, is_unstable, require_finite
 from gradmark.correctness.checker.trial import (
     Fault,
     OtherDrawsError,
@@ -24,6 +25,7 @@ from gradmark.model.op import Contract
 from gradmark.model.shapes import Shape
 from gradmark.tensors.calls import Call, Cotangents, Evaluation, call_forward
 from gradmark.tensors.inputs import Callee, Inputs
+from gradmark.tensors.leaves import have_equal_values
 
 
 @dataclass(frozen=True)
@@ -150,8 +152,11 @@ class Subject:
             with in_implementation("forward"):
                 if not draw_alike(self.function, reference):
                     raise OtherDrawsError("the two sides draw other random numbers here")
+        is_half = reference.inputs.coarsest_dtype.itemsize <= 2
+        may_cancel = agreement.mismatches and is_half and not self._is_own(reference)
         for mismatch in agreement.mismatches:
-            if not is_unstable(reference, mismatch):
+            is_rounding = may_cancel and is_cancellation(self.function, reference, mismatch)
+            if not is_rounding and not is_unstable(reference, mismatch):
                 return Fault(mismatch, reference.inputs, reference.cotangents)
         return None
 
@@ -183,6 +188,17 @@ class Subject:
         )
         vars(wrapped)["usual"] = self.usual
         return wrapped
+
+    def _is_own(self, reference: Reference) -> bool:
+        """Whether `run` could meet these very inputs, where it would allow no more."""
+        inputs = reference.inputs
+        if inputs.shape not in (None, *self.shapes, *(shape for shape, _ in self.swept)):
+            return False
+        drawn = self.inputs(inputs.shape, inputs.dtype, inputs.seed)
+        return all(
+            not isinstance(ours, Tensor) or have_equal_values(ours, theirs)
+            for ours, theirs in zip(drawn.leaves, inputs.leaves, strict=False)
+        )
 
     def _on_basis_for(self, reference: Reference) -> "Subject":
         with in_implementation("backward"):

@@ -78,7 +78,8 @@ class FineJudge:
             return slope.power
         if self._is_truly_zero(index):
             return LEAST
-        slope = slope_of(self._informed(index), sample.error)
+        informed = self._informed(index)
+        slope = slope_of(informed, informed.error)
         power = min(slope.power, 1.0) if slope else 1.0
         return next((x for x in _SCALE_ERRORS if x < power and self._is_found(index, x)), power)
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 MAX_SORTED = 2**16  # elements; a quantile of more is estimated from so many
+_MAX_CONDITION = 8  # an element that moves this many times as far as the inputs is at a jump
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,20 @@ class Sample:
 
     @cached_property
     def error(self) -> Tensor:
-        return self.actual - self.expected
+        """Zero at a tie or a kink, where the reference jumps and another choice is as good."""
+        return (self.actual - self.expected).masked_fill_(self.is_at_a_jump, 0)
+
+    @cached_property
+    def is_at_a_jump(self) -> Tensor:
+        if not self.sensitivity.any():
+            return torch.zeros(len(self.expected), dtype=torch.bool)
+        smooth = _MAX_CONDITION * 2 * self.epsilon * self.expected.abs().clamp(min=self.typical)
+        return self.sensitivity > smooth
+
+    @cached_property
+    def typical(self) -> float:
+        """The size of the larger true values, but for outliers."""
+        return self.quantile(self.expected, 0.9)
 
     @cached_property
     def size(self) -> float:

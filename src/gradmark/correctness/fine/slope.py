@@ -35,8 +35,11 @@ def slope_of(sample: Sample, error: Tensor) -> Slope | None:
     places = torch.searchsorted(weights, marks)
     true = sample.expected[places]
     biases = error[places] / true
-    is_smooth = sample.sensitivity[places] < true.abs() / 4
-    counts = is_smooth & (biases.abs() < _MAX_DEVIATION) & (true.abs() > sample.underflow)
+    counts = (
+        ~sample.is_at_a_jump[places]
+        & (biases.abs() < _MAX_DEVIATION)
+        & (true.abs() > sample.underflow)
+    )
     if int(counts.sum()) < _POINTS / 8:
         return None
     biases, repeats = biases[counts], places[counts].unique_consecutive(return_counts=True)[1]

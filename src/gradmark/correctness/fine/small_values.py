@@ -49,9 +49,13 @@ def wrong_small_values(first: Sample, others: Iterable[Sample]) -> Flaw | None:
         other_off = _off(other)
         for name, ours in groups.items():
             count = len(faulty[name])
-            is_off = _shares(_GROUPINGS[name](other), other_off, count)[:count] > 1 / 3
-            # Rounding points another way in each call.
+            theirs = _GROUPINGS[name](other)
+            is_off = _shares(theirs, other_off, count)[:count] > 1 / 3
+            # Rounding points another way in each call. A band has other elements in each.
             is_alike = _cosines(ours[off], first.error[off], other.error[off], count) > 0.3
+            is_alike |= _shrinks(first, ours, off, count) & _shrinks(
+                other, theirs, other_off, count
+            )
             faulty[name] &= is_off & is_alike
         if not any(map(Tensor.any, faulty.values())):
             return None
@@ -65,7 +69,7 @@ def wrong_small_values(first: Sample, others: Iterable[Sample]) -> Flaw | None:
 
 def _off(sample: Sample) -> Tensor:
     """Terms that cancel leave the rounding of a typical value, however small the result is."""
-    typical = sample.epsilon * sample.quantile(sample.expected, 0.9)
+    typical = sample.epsilon * sample.typical
     if sample.precision.itemsize > 2:  # there, fast exponentials and long sums are many roundings
         typical = max(256 * typical, 8 * sample.epsilon * sample.size)
     allowed = max(12 * sample.epsilon, 1e-3) * sample.expected.abs()
@@ -87,3 +91,9 @@ def _cosines(groups: Tensor, first: Tensor, second: Tensor, count: int) -> Tenso
         for a, b in ((first, second), (first, first), (second, second))
     )
     return product / (ours.sqrt() * theirs.sqrt())
+
+
+def _shrinks(sample: Sample, groups: Tensor, off: Tensor, count: int) -> Tensor:
+    """For each group, whether every element that is off has gone towards zero."""
+    others = off & ~(sample.error * sample.expected < 0)
+    return torch.bincount(groups[others], minlength=count)[:count] == 0

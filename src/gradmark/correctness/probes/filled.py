@@ -11,6 +11,7 @@ from torch import Tensor
 from gradmark.correctness.checker.evidence import is_singular
 from gradmark.correctness.checker.subject import ExtraTolerance, Subject
 from gradmark.correctness.checker.trial import Fault, NoEvidenceError, Trial
+from gradmark.correctness.probes.indices import mask_positions
 from gradmark.correctness.probes.regions import REGIONS, filled, places_of, shapes_for
 from gradmark.correctness.probes.scales import is_non_finite
 from gradmark.correctness.reference import Answer, Reference, flatten, largest
@@ -64,6 +65,8 @@ def _is_masked_by_infinity(subject: Subject, position: int) -> bool:
     values = reference.wide.leaves[position]
     if reference.is_random or not values.numel() or (values >= 0).all():
         return False
+    if mask_positions(reference.inputs):
+        return False  # its callers mask by that, and `indices` varies it
     count = len(reference.evaluation.outputs)
     for place in values.flatten().argsort(descending=True)[:3]:
         places = (torch.arange(values.numel()) == place).view(values.shape)
@@ -88,7 +91,12 @@ def _excused(reference: Reference, given: Evaluation, position: int, places: Ten
     count, inputs = len(given.outputs), reference.inputs
     tensors: list[Tensor] = []
     open_choices = _open_choices(reference, position, places)
-    open_choices[count + inputs.differentiated.index(position)] |= places.flatten()
+    own_gradient = count + inputs.differentiated.index(position)
+    # Only in the input's own gradient is it known which elements a tie can reach.
+    open_choices = [
+        each | (places.flatten() if index == own_gradient else each.any())
+        for index, each in enumerate(open_choices)
+    ]
     for actual, expected, is_open, own in zip(
         flatten(given, inputs),
         reference.answer,

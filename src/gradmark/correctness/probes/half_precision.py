@@ -1,6 +1,9 @@
 """float16 and bfloat16 by the judge that `run` uses, on the usual shape and on long sums."""
 
 from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
 
 from gradmark.correctness.checker.evidence import is_accurate_in_own_dtype
 from gradmark.correctness.checker.ladder import Ladder
@@ -15,6 +18,7 @@ MAX_CPU_S = 0.1
 
 def trials(subject: Subject) -> Iterator[Trial]:
     meant = (subject.dtypes[0], *subject.meant_dtypes)
+    is_hand_written: list[bool] = []
 
     def run(inputs: Inputs) -> Fault | None:
         fault = subject.judge(inputs)
@@ -24,16 +28,26 @@ def trials(subject: Subject) -> Iterator[Trial]:
             raise NoEvidenceError("the reference cannot cope with this dtype either")
         return fault
 
+    def notice_backward(inputs: Inputs) -> Fault | None:
+        is_hand_written.append(subject.forward(inputs).has_custom_backward())
+        return run(inputs)
+
     if not subject.has_oracle:
         return
     for dtype in (each for each in reversed(subject.dtypes) if each.itemsize == 2):
-        is_meant = dtype in meant
-        severity: Severity = "error" if is_meant else "warning"
-        trial = Trial("", run, severity, dtype=dtype, may_refuse=not is_meant, shrinks=False)
-        yield trial
-        for usual in subject.shapes[:1]:
-            # Enough of the other sizes for a typical error to mean something.
-            others = [size if size <= 16 else 9 if size % 2 else 16 for size in usual]
-            for dim in range(len(usual)):
-                shapes = [(*others[:dim], length, *others[dim + 1 :]) for length in _LENGTHS]
-                yield from Ladder(trial, MAX_CPU_S).climb(shapes)
+        severity: Severity = "error" if dtype in meant else "warning"
+        trial = Trial("", run, severity, dtype=dtype, may_refuse=dtype not in meant, shrinks=False)
+        yield replace(trial, run=notice_backward)
+        # Some of torch's own kernels sum in half precision, which matters only to who uses that.
+        if dtype in meant or (dtype == torch.bfloat16 and any(is_hand_written)):
+            yield from _long_sums(subject, trial)
+
+
+def _long_sums(subject: Subject, trial: Trial) -> Iterator[Trial]:
+    lengths = _LENGTHS[:-1] if trial.dtype == torch.float16 else _LENGTHS  # it ends at 65,504
+    for usual in subject.shapes[:1]:
+        # Enough of the other sizes for a typical error to mean something.
+        others = [size if size <= 16 else 9 if size % 2 else 16 for size in usual]
+        for dim in range(len(usual)):
+            shapes = [(*others[:dim], length, *others[dim + 1 :]) for length in lengths]
+            yield from Ladder(trial, MAX_CPU_S).climb(shapes)

@@ -30,7 +30,7 @@ _NOTHING_LEFT = "it divides by a count of zero, or takes the maximum of nothing"
 
 def trials(subject: Subject) -> Iterator[Trial]:
     def run(position: int, change: Change, inputs: Inputs) -> Fault | None:
-        if position not in (*index_positions(inputs), *_mask_positions(inputs)):
+        if position not in (*index_positions(inputs), *mask_positions(inputs)):
             raise NoEvidenceError("it is no index or mask here")
         varied = inputs.with_leaf(position, change(inputs))
         oracle = subject.oracle(varied, extra=_ROOM_FOR_CANCELLATION, must_be_finite=False)
@@ -50,9 +50,9 @@ def trials(subject: Subject) -> Iterator[Trial]:
         # A kernel for permutations may count on getting one.
         severity: Severity = "warning" if _is_permutation(usual.leaves[position]) else "error"
         for label, change, cause in _changes(subject, position):
-            label = f"{label} in {subject.name_of(position)}"
+            label = f"{label} {subject.name_of(position)}"
             yield Trial(label, partial(run, position, change), severity, cause + _IF_NOT_ALLOWED)
-    for position in _mask_positions(usual)[:MAX_VARIED]:
+    for position in mask_positions(usual)[:MAX_VARIED]:
         for value in _values_of_mask(usual.leaves[position]):
             for region in REGIONS:
                 label = f"{value} in {region} of {subject.name_of(position)}"
@@ -102,15 +102,19 @@ def _changes(subject: Subject, position: int) -> Iterator[tuple[str, Change, str
         return torch.full_like(inputs.leaves[position], _extremes(subject, inputs, position)[end])
 
     indices = subject.usual.inputs.leaves[position]
-    yield "repeated values", paired, _REPEATS
+    yield "repeated values in", paired, _REPEATS
     if _are_offsets(indices):
         return
-    yield "the first and the last index", ends, _ENDS
-    yield "only the first index", partial(only, 0), _ENDS
-    yield "only the last index", partial(only, 1), _ENDS
+    yield "the first and the last index in", ends, _ENDS
+    yield "only the first index in", partial(only, 0), _ENDS
+    yield "only the last index in", partial(only, 1), _ENDS
     for marker in _markers(subject, position):
         for region in REGIONS:
-            yield f"{marker} in {region}", partial(filled, position, region, marker), _NOTHING_LEFT
+            yield (
+                f"{marker} in {region} of",
+                partial(filled, position, region, marker),
+                _NOTHING_LEFT,
+            )
 
 
 def _extremes(subject: Subject, inputs: Inputs, position: int) -> tuple[int, int]:
@@ -147,7 +151,7 @@ def _markers(subject: Subject, position: int) -> list[int]:
     return [int(distinct[counts.argmax()])] if counts.max() > 3 * counts.median() else []
 
 
-def _mask_positions(inputs: Inputs) -> list[int]:
+def mask_positions(inputs: Inputs) -> list[int]:
     return [
         position
         for position in inputs.positions_of("plain")

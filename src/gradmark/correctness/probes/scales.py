@@ -34,6 +34,8 @@ def trials(subject: Subject) -> Iterator[Trial]:
             inputs = inputs.with_leaf(position, inputs.leaves[position] * factor)
         # Room for a series that is cut short, and for a guard such as 1e-12 in a denominator.
         extra = ExtraTolerance(1e-6, 1e-7, 1e-7) if is_double else ExtraTolerance(1e-3, 1e-4, 1e-4)
+        if inputs.dtype.itemsize == 2:  # the rounding of a large exponent is a factor in the result
+            extra = replace(extra, relative=2 * factor * torch.finfo(inputs.dtype).eps)
         fault = subject.judge(inputs, extra=extra)
         if fault and is_non_finite(fault):
             return None  # left to the stability probe

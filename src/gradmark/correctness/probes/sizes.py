@@ -8,7 +8,7 @@ from functools import partial
 import torch
 
 from gradmark.correctness.checker.ladder import Ladder
-from gradmark.correctness.checker.subject import Subject
+from gradmark.correctness.checker.subject import NO_EXTRA_TOLERANCE, ExtraTolerance, Subject
 from gradmark.correctness.checker.trial import Fault, NoEvidenceError, Trial
 from gradmark.correctness.probes.layouts import judge_in_layouts, transposed
 from gradmark.model.dtypes import dtype_name
@@ -17,6 +17,7 @@ from gradmark.tensors.inputs import Inputs
 
 MAX_CPU_S = 0.04  # a climb stops at the first size that takes this long
 SWEPT_CPU_S = 10.0  # for all of the suites' sizes together
+_ROUNDING = ExtraTolerance(0, 1e-5, 1e-5)  # the subject raises these to its dtype's
 _SIDES = sorted(
     {
         *(2**power + off for power in range(1, 11) for off in (-1, 0, 1)),
@@ -33,6 +34,11 @@ def trials(subject: Subject) -> Iterator[Trial]:
     if not subject.shapes:
         return
 
+    def judge(inputs: Inputs) -> Fault | None:
+        """Over so few elements, a softmax may saturate and a norm's gradient is next to zero."""
+        is_degenerate = inputs.dtype.itemsize == 2 and min(inputs.shape or (1,)) <= 3
+        return subject.judge(inputs, extra=_ROUNDING if is_degenerate else NO_EXTRA_TOLERANCE)
+
     def threaded(inputs: Inputs) -> Fault | None:
         oracle, threads = subject.oracle(inputs), torch.get_num_threads()
         torch.set_num_threads(2)
@@ -43,10 +49,10 @@ def trials(subject: Subject) -> Iterator[Trial]:
         return subject.compare_results(oracle, evaluation)
 
     usual, *examples = subject.shapes
-    rank, ladder = len(usual), Ladder(Trial("", subject.judge), MAX_CPU_S)
+    rank, ladder = len(usual), Ladder(Trial("", judge), MAX_CPU_S)
     with_ones = ((*usual[:dim], 1, *usual[dim + 1 :]) for dim in range(rank))
     for shape in dict.fromkeys([*examples, *((side,) * rank for side in (6, 4, 1)), *with_ones]):
-        yield Trial("", subject.judge, shape=shape)
+        yield Trial("", judge, shape=shape)
     # The op may depend on a small size, or on one being even, so those are kept.
     others = [size if size <= 16 else 3 if size % 2 else 8 for size in usual]
     for dim in reversed(range(rank)):
