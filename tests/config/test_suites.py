@@ -186,6 +186,7 @@ def test_modes_and_autocasts_are_axes_that_leave_the_old_case_as_it_was(tmp_path
         ("shape = { B = 1 }", CATALOGUE, "give its Op dims=('B',)"),
         ('shape = 1\nmode = "eval"', CATALOGUE, "unknown mode 'eval'; choose from train, inf"),
         ("shape = 1\nautocast = true", CATALOGUE, "autocast takes one of off, bfloat16, float16"),
+        ("shape = 1\nthreshold = 10", CATALOGUE, 'write "10%" or "1000%"'),
         ("shape = 1\nthreshold = 0", CATALOGUE, "threshold: expected a share above 0"),
     ],
 )

@@ -10,8 +10,6 @@ from gallery.scoring import check_one_case, examine
 from gradmark import Op, assert_gradients, benchmark
 
 EVERY = [(op, name) for op in FORMS for name in FORMS[op].implementations]
-# In bfloat16, a tenth is within the rounding of these.
-TOO_FINE_FOR_BFLOAT16 = {("approximation", "bad_by_a_tenth")}
 
 
 def expected(name):
@@ -26,8 +24,7 @@ def test_the_probes(op, name):
 
 @pytest.mark.parametrize(("op", "name"), EVERY)
 def test_a_case_before_it_is_timed(op, name):
-    dtypes = ["float32"] if (op, name) in TOO_FINE_FOR_BFLOAT16 else ["float32", "bfloat16"]
-    for dtype in dtypes if op != "complex_result" else ["float32"]:
+    for dtype in ["float32", "bfloat16"] if op != "complex_result" else ["float32"]:
         for seed in range(3):
             check = check_one_case(FORMS[op], name, (64, 48), dtype, seed)
             assert check.status == expected(name), (dtype, check)

@@ -154,7 +154,7 @@ class Checker:
         review = replace(review, status=status, findings=tuple(findings), power=power)
         if unsound is None:
             return [review]
-        return [Review(op.name, REFERENCE, Status.WRONG, (unsound,), entry.third_party), review]
+        return [Review(op.name, REFERENCE, Status.WRONG, (unsound,)), review]
 
     def _completed(self, finding: Finding, target: Target, params: Params) -> Finding:
         lines = [finding.message, *([f"Params: {params}"] if params.values else [])]

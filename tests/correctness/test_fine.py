@@ -1,0 +1,110 @@
+"""Small factors and small values in half precision, and the power that each result states."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.nn import functional
+
+from gallery.forms import FORMS, gradient_times
+from gallery.half import HALF
+from gallery.kernels import KERNELS, kernel
+from gallery.parts import exhibit, normal, softmax, softmax_backward
+from gallery.scoring import check_one_case, examine
+from support.sampling import one_in
+
+
+@pytest.mark.parametrize("name", HALF)
+def test_rounding_is_not_accused_before_a_case_is_timed(name):
+    for seed, shape in enumerate([(37, 23), (4, 8), (64, 256), (8, 2048)]):
+        check = check_one_case(HALF[name], "good", shape, "bfloat16", seed)
+        assert check.status == "ok" and check.power < 0.05, (shape, check)
+
+
+@pytest.mark.parametrize("name", one_in(6, [*HALF]))
+def test_rounding_is_not_accused_by_any_probe(name):
+    status, findings = examine(HALF[name], implementation="good")
+    assert status == "ok", findings
+
+
+@pytest.mark.parametrize(
+    ("op", "name", "shape", "words"),
+    [
+        ("loss_in_bfloat16", "bad_no_softmax_term", (32, 32000), "by band of magnitude"),
+        ("silu_in_bfloat16", "bad_by_one_percent", (64, 64), "is 1.01 times the true one"),
+        ("silu_in_bfloat16", "bad_flushed", (64, 64), "got 0"),
+        ("accumulator", "bad_narrow", (16384, 16), "the gradient of input 1"),
+    ],
+)
+def test_run_finds_what_the_largest_error_hides(op, name, shape, words):
+    check = check_one_case(KERNELS[op], name, shape, "bfloat16")
+    assert check.status == "wrong" and words in check.reason
+
+
+def test_the_errors_are_still_the_largest_difference_over_the_largest_value():
+    op = KERNELS["silu_in_bfloat16"]
+    check = check_one_case(op, "bad_flushed", (64, 64), "bfloat16")
+    assert check.grad_error == pytest.approx(0.05 / 2.2, rel=0.05)
+
+
+@pytest.mark.parametrize("place", [(-1,), (slice(None), -1), (3, slice(32, 48))])
+def test_one_row_column_or_block_of_small_values_is_found(place):
+    scale = torch.full((64, 64), 1.0)
+    scale[place] = 0.025
+
+    def backward(g, x):
+        return g * scale * (scale == 1)
+
+    op = exhibit("scaled", lambda x: x * scale, kernel(lambda x: x * scale, backward))
+    assert check_one_case(op, "it", (64, 64), "bfloat16").status == "wrong"
+
+
+@settings(max_examples=40)
+@given(
+    st.sampled_from([(1, 4), (4, 8), (37, 23), (64, 128)]),
+    st.sampled_from(["float16", "bfloat16", "float32"]),
+    st.sampled_from([-1, 1]),
+    st.integers(0, 1000),
+)
+def test_a_scale_error_as_large_as_the_stated_power_is_found(shape, dtype, sign, seed):
+    def scaled(factor):
+        function = kernel(softmax, lambda g, x: factor * softmax_backward(g, x))
+        return check_one_case(exhibit("softmax", softmax, function), "it", shape, dtype, seed)
+
+    right = scaled(1)
+    assert right.status == "ok" and right.power < 0.03
+    assert scaled(1 + sign * right.power).status == "wrong"
+
+
+def test_a_check_that_would_miss_five_percent_is_not_ok():
+    op = exhibit("gelu", functional.gelu, functional.gelu)
+    op.implementation("loose", tolerance=0.08)(functional.gelu)
+    check, (status, findings) = check_one_case(op, "loose"), examine(op, 0, ["agreement"], "loose")
+    assert (check.status, status) == ("suspect", "suspect") and check.power > 0.05
+    assert "could not judge" in check.reason and "could not judge" in findings[0].message
+
+
+def test_finite_differences_state_their_power_too():
+    op = FORMS["dropout"]
+    small, large = (
+        check_one_case(op, "good_own_stream", x, "bfloat16") for x in ((2, 4), (64, 64))
+    )
+    assert (small.status, large.status) == ("suspect", "ok")
+    assert 0.02 < large.power < 0.05 < small.power
+
+
+@pytest.mark.parametrize(
+    ("probe", "faulty"),
+    [
+        ("cotangents", kernel(torch.sin, lambda g, x: g * (g.abs() > 1e-6) * x.cos())),
+        ("stability", kernel(torch.sin, lambda g, x: g * x.cos() * x.exp() / x.exp())),
+        ("agreement", lambda x: gradient_times(x, 1.015).sin()),
+    ],
+)
+def test_a_kernel_for_bfloat16_alone_gets_the_probes_in_that_dtype(probe, faulty):
+    def only_bfloat16(x):
+        assert x.dtype == torch.bfloat16
+        return faulty(x)
+
+    status, findings = examine(exhibit("sine", torch.sin, only_bfloat16, normal(1)), 0, [probe])
+    assert status in ("wrong", "suspect") and "bfloat16" in findings[0].message
