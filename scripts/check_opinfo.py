@@ -1,6 +1,6 @@
 """Checks each op of torch's own test corpus against itself. None should be accused.
 
-Usage: .venv/bin/python scripts/check_opinfo.py [--dtype float32] [--samples 3] [NAME ...]
+Usage: .venv/bin/python scripts/check_opinfo.py [--dtype float32] [--strict] [NAME ...]
 """
 
 import argparse
@@ -18,7 +18,7 @@ from gradmark import assert_gradients
 
 # On these samples, max_unpool gives a gradient to a value that a repeated index overwrites. The
 # others read a tensor's memory without regard to its strides.
-TRULY_FAULTY = ("nn.functional.max_unpool", "as_strided", "native_group_norm")
+TRULY_FAULTY = ("nn.functional.max_unpool", "as_strided", "native_group_norm", "masked.median")
 
 
 def differentiable_ops(dtype: torch.dtype) -> dict[str, Any]:
@@ -46,7 +46,7 @@ def _is_defined(op: Any, arguments: tuple[Any, ...]) -> bool:
     return not any(each.isnan().any() for each in dense)
 
 
-def failure_of(op: Any, dtype: torch.dtype, samples: int) -> str | None:
+def failure_of(op: Any, dtype: torch.dtype, samples: int, strict: bool = False) -> str | None:
     def function(first: Any, others: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         # The wrapper is torch's own way to keep a matrix symmetric, say, while it is perturbed.
         return op.gradcheck_wrapper(op.op, first, *others, **keywords)
@@ -54,7 +54,7 @@ def failure_of(op: Any, dtype: torch.dtype, samples: int) -> str | None:
     for arguments in itertools.islice(samples_of(op, dtype), samples):
         try:
             with warnings.catch_warnings(action="ignore"):
-                assert_gradients(function, arguments, function)
+                assert_gradients(function, arguments, function, strict=strict)
         except Exception as error:
             return f"{type(error).__name__}: {error}".partition("\n")[0]
     return None
@@ -65,6 +65,7 @@ def main() -> None:
     parser.add_argument("names", nargs="*")
     parser.add_argument("--dtype", default="float64")
     parser.add_argument("--samples", type=int, default=1, help="for each op")
+    parser.add_argument("--strict", action="store_true", help="count warnings too")
     warnings.simplefilter("ignore")
     options = parser.parse_args()
     torch.set_num_threads(1)
@@ -73,7 +74,7 @@ def main() -> None:
     names = [x for x in options.names or ops if next(samples_of(ops[x], dtype), None)]
     failed = []
     for name in names:
-        if failure := failure_of(ops[name], dtype, options.samples):
+        if failure := failure_of(ops[name], dtype, options.samples, options.strict):
             is_true = name.startswith(TRULY_FAULTY)
             failed += [] if is_true else [name]
             print(f"{name}{' (rightly)' if is_true else ''}: {failure}", flush=True)

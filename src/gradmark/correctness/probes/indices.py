@@ -17,6 +17,7 @@ from gradmark.correctness.checker.trial import Fault, NoEvidenceError, Trial
 from gradmark.correctness.probes.regions import REGIONS, filled, shapes_for
 from gradmark.correctness.probes.scales import is_non_finite
 from gradmark.model.findings import Severity
+from gradmark.tensors.calls import Evaluation
 from gradmark.tensors.inputs import Inputs
 
 MAX_VARIED = 4
@@ -43,6 +44,25 @@ def trials(subject: Subject) -> Iterator[Trial]:
             raise NoEvidenceError("the reference's backward is not its derivative here")
         return fault
 
+    def from_the_end(position: int, inputs: Inputs) -> Fault | None:
+        """Only where both forwards count from the end, as Python does."""
+        plain = with_first_and_last(subject, inputs)
+        indices = plain.leaves[position]
+        negative = plain.with_leaf(position, indices.masked_fill(indices == indices.max(), -1))
+        # Forward alone, since a backward that checks no bounds would write outside its gradient.
+        first, second = (
+            subject.oracle(replace(each, is_inference=True)).reference.evaluation.outputs
+            for each in (plain, negative)
+        )
+        if not all(map(torch.equal, first, second)):
+            raise NoEvidenceError("the reference gives -1 another meaning")
+        oracle, call = subject.oracle(negative), subject.forward(negative)
+        reference = oracle.reference
+        values = Evaluation(call.outputs, reference.evaluation.gradients)
+        if oracle.malformed(call.results) or oracle.compare(values).mismatches:
+            raise NoEvidenceError("it takes no negative index")
+        return subject.compare(oracle, call)
+
     if not subject.has_oracle:
         return  # nothing says which integers the function takes
     usual = subject.usual.inputs
@@ -52,6 +72,10 @@ def trials(subject: Subject) -> Iterator[Trial]:
         for label, change, cause in _changes(subject, position):
             label = f"{label} {subject.name_of(position)}"
             yield Trial(label, partial(run, position, change), severity, cause + _IF_NOT_ALLOWED)
+        if not _are_offsets(usual.leaves[position]) and (usual.leaves[position] >= 0).all():
+            label = f"-1 for the last index in {subject.name_of(position)}"
+            cause = "forward counts a negative index from the end, and backward does not"
+            yield Trial(label, partial(from_the_end, position), "warning", cause, may_refuse=True)
     for position in mask_positions(usual)[:MAX_VARIED]:
         for value in _values_of_mask(usual.leaves[position]):
             for region in REGIONS:
@@ -118,7 +142,7 @@ def _changes(subject: Subject, position: int) -> Iterator[tuple[str, Change, str
 
 
 def _extremes(subject: Subject, inputs: Inputs, position: int) -> tuple[int, int]:
-    """0 and the end of a dimension, if the reference takes those and no more; else its own."""
+    """0 and the end of a dimension, if the reference takes those; else its own extremes."""
     indices = inputs.leaves[position]
     if not (indices >= 0).any():
         raise NoEvidenceError("there is no index among them")
@@ -130,11 +154,12 @@ def _extremes(subject: Subject, inputs: Inputs, position: int) -> tuple[int, int
             return bool(subject.oracle(varied, must_be_finite=False))
         return False
 
+    # Only the nearest, and only if chance explains the gap: not every reference checks its bounds.
     tensors = (*inputs.leaves, *subject.oracle(inputs).reference.evaluation.outputs)
     sizes = (size for each in tensors if isinstance(each, Tensor) for size in each.shape)
-    ends = [size - 1 for size in sorted({*sizes}) if size > high][:4]
-    last = next((end for end in ends if accepts(high, end) and not accepts(high, end + 1)), high)
-    return 0 if accepts(low, 0) else low, last
+    end = min((size - 1 for size in sizes if size > high), default=high)
+    is_near = end - high <= min(0.5, 8 / indices.numel()) * end
+    return 0 if accepts(low, 0) else low, end if is_near and accepts(high, end) else high
 
 
 def _markers(subject: Subject, position: int) -> list[int]:

@@ -79,6 +79,14 @@ def stability_trials(subject: Subject) -> Iterator[Trial]:
             raise NoEvidenceError("the reference fails in this dtype too")
         return fault and replace(fault, cause=_OVERFLOW)
 
+    def opposed(shift: float, inputs: Inputs) -> Fault | None:
+        """Every product of the two is then very negative, as a whole row of scores may be."""
+        second = inputs.leaves[every[1]]
+        if (second >= 0).all():
+            raise NoEvidenceError("an input that is never negative may have that as its domain")
+        fault = run(1, shift, every[:1], inputs.with_leaf(every[1], second - shift))
+        return fault if fault and is_non_finite(fault) else None
+
     if not subject.usual.inputs.differentiated:
         return
     every = subject.usual.inputs.differentiated
@@ -89,3 +97,6 @@ def stability_trials(subject: Subject) -> Iterator[Trial]:
         for shift in (100, -100, 1e3, 1e4):
             label = f"{'inputs' if moved[1:] else subject.name_of(moved[0])} plus {shift:g}"
             yield Trial(label, partial(run, 1, shift, moved), "warning", dtype=dtype)
+    if len(every) > 1:
+        label = f"{subject.name_of(every[0])} plus 6 and {subject.name_of(every[1])} minus 6"
+        yield Trial(label, partial(opposed, 6), "warning", dtype=dtype)
