@@ -18,7 +18,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
 from gradmark.compare.comparator import Comparator
 from gradmark.config.settings import Settings
-from gradmark.model.alerts import Baseline
+from gradmark.model.alerts import Baseline, Scope
 from gradmark.nightly.alerting import AlertUpdater
 from gradmark.nightly.evidence import Evidence
 from gradmark.report.gather import report_on_store, write_reports
@@ -64,7 +64,8 @@ def main() -> None:
     runs, log = stored_runs(store, print), AlertLog(store, print)
     tonight = runs[-1].read()
     series = {each.case: each for each in read_series(runs, print)}
-    log.set_baseline(Baseline(None, "", ""), [case.id for case in series])
+    scopes = [Scope(case.id, each.machine, "") for case, each in series.items()]
+    log.set_baseline(Baseline(None, "", ""), scopes, "first")
     evidence = {each.case: Evidence(each, series[each.case]) for each in tonight.measurements}
     AlertUpdater(log, tonight.header, Comparator(settings.threshold_for, 1e-5, 0.1)).update(
         evidence

@@ -7,23 +7,25 @@ on:
   workflow_dispatch:
     inputs:
       accept:
-        description: The id of an alert to accept before the run
+        description: The ids of alerts to accept, in place of measuring
         required: false
       note:
-        description: Why it is accepted
+        description: Why they are accepted
         required: false
 
 permissions:
   contents: write
 
-concurrency:
-  group: gradmark-nightly
-
 jobs:
   nightly:
+    # Only the default branch may move a baseline. Pull requests have pull-request.yml.
+    if: github.event_name == 'schedule' || github.ref_name == github.event.repository.default_branch
     runs-on: ubuntu-latest
+    # GitHub cancels a waiting job when another joins its group, so each accept has its own.
+    concurrency: gradmark-${{ inputs.accept && github.run_id || 'nightly' }}
     env:
       STORE: ${{ github.workspace }}/../gradmark-results
+      GRADMARK_MACHINE: github # hosted runners differ from job to job, and are one machine here
     steps:
       - uses: actions/checkout@v5
         with:
@@ -40,29 +42,42 @@ jobs:
           if git rev-parse --quiet --verify origin/gradmark-results; then
             git worktree add -B gradmark-results "$STORE" origin/gradmark-results
           else
-            git worktree add --orphan -b gradmark-results "$STORE"
+            git worktree add --detach --no-checkout "$STORE"
+            git -C "$STORE" symbolic-ref HEAD refs/heads/gradmark-results
             printf '%s\n' report.html traces/ .nightly.lock > "$STORE/.gitignore"
           fi
-      - name: Accept an alert
+      - name: Accept alerts
         if: inputs.accept != ''
         env:
-          ALERT: ${{ inputs.accept }}
+          ALERTS: ${{ inputs.accept }}
           NOTE: ${{ inputs.note }}
-        run: gradmark alerts accept "$ALERT" --note "$NOTE" --results "$STORE"
+        run: |
+          read -r -a ids <<< "${ALERTS//,/ }"
+          gradmark alerts accept --note "$NOTE" --results "$STORE" -- "${ids[@]}"
       - name: Measure
+        if: inputs.accept == ''
         env:
           GRADMARK_NOTIFY: ${{ secrets.GRADMARK_NOTIFY }}
         run: gradmark nightly --results "$STORE" --report report.html --junit junit.xml
       - name: Keep the store
         if: ${{ !cancelled() && steps.store.outcome == 'success' }}
+        env:
+          GIT_AUTHOR_NAME: gradmark
+          GIT_AUTHOR_EMAIL: gradmark@example.invalid
+          GIT_COMMITTER_NAME: gradmark
+          GIT_COMMITTER_EMAIL: gradmark@example.invalid
+        # An accept may land while a night runs. The store's .gitattributes joins their lines.
         run: |
           cd "$STORE"
           git add --all
-          git -c user.name=gradmark -c user.email=gradmark@example.invalid \
-            commit --allow-empty --message "Add the night of $(date -u +%F)"
-          git push origin gradmark-results
+          git commit --allow-empty --message "Update the store on $(date -u +%F)"
+          for _ in 1 2 3; do
+            git push origin gradmark-results && exit 0
+            git pull --rebase origin gradmark-results
+          done
+          exit 1
       - uses: actions/upload-artifact@v6
-        if: ${{ !cancelled() }}
+        if: ${{ !cancelled() && inputs.accept == '' }}
         with:
           name: gradmark-report
           path: |

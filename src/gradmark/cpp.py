@@ -14,9 +14,9 @@ from typing import Any
 
 import torch
 from filelock import FileLock
-from platformdirs import user_cache_path
 
 from gradmark.model.errors import BuildError
+from gradmark.system.caches import extension_cache
 from gradmark.system.compiler import Compiler, find_compiler
 from gradmark.system.hardware import cpu_features, cpu_model
 
@@ -55,16 +55,12 @@ def load_extension(
     compiler = find_compiler()
     texts = _read_with_headers(paths, flags)
     is_module = any(b"PYBIND11_MODULE" in text for text in texts)
-    library = _cache_folder() / f"{name}-{_build_key(compiler, flags, texts)}.so"
+    library = extension_cache() / f"{name}-{_build_key(compiler, flags, texts)}.so"
     if library not in _loaded:
         if not library.exists():
             _build(library, _command(name, compiler, paths, flags, is_module), name)
         _loaded[library] = _open(library, name, is_module)
     return _loaded[library]
-
-
-def _cache_folder() -> Path:
-    return Path(os.environ.get("GRADMARK_CACHE") or user_cache_path("gradmark")) / "extensions"
 
 
 def _read_with_headers(sources: list[Path], flags: Sequence[str]) -> list[bytes]:

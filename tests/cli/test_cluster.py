@@ -1,11 +1,13 @@
 """Sweeps that are spread over a Dask cluster, or over the jobs of a CI matrix."""
 
 import json
+import os
 import shutil
 import socket
 
 import psutil
 import pytest
+from distributed import Client
 
 import gradmark
 from support import paced
@@ -133,3 +135,21 @@ def test_the_shards_stores_read_as_one_run(project, log, tmp_path):
     assert project.gradmark("report", "--out", "report.md").code == 0
     assert "8 cases: 6 ok, 2 skipped" in (project.root / "report.md").read_text()
     assert "K from 1 to N" in project.gradmark("run", "--shard", "0/2").err
+
+
+@pytest.mark.thorough
+def test_a_paused_worker_gets_no_job(project, log, tmp_path):
+    with cluster(tmp_path / "cluster") as dask:
+        workers = {name: dask.add_worker(name) for name in ("one", "two")}
+        with Client(dask.address) as client:
+            labels = client.run(lambda: os.environ["GRADMARK_MACHINE"])
+            first = min(labels)  # the one that gradmark would pick
+
+            def pause(dask_worker):
+                dask_worker.memory_manager.memory_pause_fraction = 1e-9
+
+            client.run(pause, workers=[first])
+            wait_until(lambda: client.scheduler_info()["workers"][first]["status"] == "paused")
+        outcome = project.gradmark("run", "--cluster", dask.address)
+    machines = gradmark.load(project.root / "results").query("device == 'cpu'").machine
+    assert outcome.code == 0 and {*machines} == workers.keys() - {labels[first]}

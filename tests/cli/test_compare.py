@@ -143,3 +143,23 @@ def test_doctor_advises_when_there_is_no_compiler(project):
     topics = project.gradmark("doctor", "--json", CXX="no-such-compiler").by("topic")
     assert {"devices", "governor", "load", "container"} <= topics.keys()
     assert "Install g++" in topics["compiler"]["advice"]
+
+
+@pytest.mark.thorough
+def test_todays_ops_measure_a_revision_from_before_they_were_written(project):
+    paced.start(project)
+    project.git("rm", "-r", "--cached", "ops")
+    project.git("commit", "--message", "the library alone")
+    paced.set_pace(project, 3)
+    assert project.gradmark("compare", "HEAD").code == 5
+    assert project.gradmark("compare", "HEAD", "--ops-from", "worktree").code == 1
+
+
+@pytest.mark.thorough
+def test_a_fix_with_nothing_timed_on_both_sides_is_not_a_pass(project):
+    paced.start(project)
+    paced.set_pace(project, 1, factor=3)
+    project.commit()
+    paced.set_pace(project, 1)
+    outcome = project.gradmark("compare", "HEAD")
+    assert outcome.code == 5 and "nothing was compared" in outcome.err

@@ -102,7 +102,7 @@ def test_a_read_only_store_is_an_error_and_still_reads(doubling):
 def test_a_disk_that_fills_up_loses_nothing(doubling):
     """The store is a small file system of its own, which an op fills on its third shape."""
     mounting = ["unshare", "--map-root-user", "--mount", "sh", "-ec"]
-    mount = "mkdir -p disk; mount -t tmpfs -o size=256k tmpfs disk"
+    mount = "mkdir -p disk; mount -t tmpfs -o size=2m tmpfs disk"
     if subprocess.run([*mounting, mount], cwd=doubling.root, capture_output=True).returncode:
         pytest.skip("this user cannot mount a file system")
     doubling.write("ops/double.py", killing.OPS + FILLS_THE_DISK)

@@ -8,8 +8,16 @@ from torch.nn import functional
 
 from gallery.forms import FORMS, gradient_times
 from gallery.half import HALF
-from gallery.kernels import KERNELS, kernel
-from gallery.parts import exhibit, normal, softmax, softmax_backward
+from gallery.kernels import KERNELS, cross_entropy, kernel, labelled
+from gallery.parts import (
+    exhibit,
+    normal,
+    rms_norm,
+    rms_norm_backward,
+    softmax,
+    softmax_backward,
+    with_row_vector,
+)
 from gallery.scoring import check_one_case, examine
 from support.sampling import one_in
 
@@ -108,3 +116,41 @@ def test_a_kernel_for_bfloat16_alone_gets_the_probes_in_that_dtype(probe, faulty
 
     status, findings = examine(exhibit("sine", torch.sin, only_bfloat16, normal(1)), 0, [probe])
     assert status in ("wrong", "suspect") and "bfloat16" in findings[0].message
+
+
+@pytest.mark.parametrize(
+    ("reference", "inputs", "right", "dropped"),
+    [
+        (softmax, normal(1), softmax_backward, lambda g, x: g * softmax(x)),
+        (
+            lambda x: x.log_softmax(-1),
+            normal(1),
+            lambda g, x: g - softmax(x) * g.sum(-1, True),
+            lambda g, x: g,
+        ),
+        (
+            rms_norm,
+            with_row_vector,
+            rms_norm_backward,
+            lambda g, x, w: (g * w / x.std(-1, keepdim=True), rms_norm_backward(g, x, w)[1]),
+        ),
+    ],
+    ids=["softmax", "log_softmax", "rms_norm"],
+)
+def test_a_term_that_sums_a_long_row_cannot_be_dropped(reference, inputs, right, dropped):
+    ops = (exhibit("wide", reference, kernel(reference, each), inputs) for each in (right, dropped))
+    assert [check_one_case(x, "it", (8, 32000), "bfloat16").status for x in ops] == ["ok", "wrong"]
+
+
+def test_a_factor_on_the_small_values_alone_is_found():
+    op = exhibit("loss", functional.cross_entropy, cross_entropy(1.08), labelled)
+    assert "too large" in check_one_case(op, "it", (8, 32000), "bfloat16").reason
+
+
+def test_a_reference_that_computes_in_float32_is_held_to_its_derivative_too():
+    def reference(x):
+        return (x.float().tanh() + 0.01 * x.float().detach()).to(x.dtype)
+
+    op = exhibit("leaky", reference, reference)
+    op.implementation("half", dtypes="bfloat16")(reference)
+    assert [examine(op, 0, ["reference"], name)[0] for name in ("it", "half")] == ["wrong"] * 2

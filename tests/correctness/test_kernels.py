@@ -47,7 +47,7 @@ def test_the_suites_own_sizes_are_probed():
 
 def test_a_view_past_the_limit_holds_the_same_values():
     values = torch.randn(2, 5, 3)
-    view = spread_out(values)
+    view = spread_out(values, 1)
     assert torch.equal(view, values)
     assert max(view.stride()) < 2**31 < 4 * view.stride(1)
 

@@ -11,7 +11,8 @@ from support.projects import CHECKOUT
 # and complex tensors, lists of tensors, and detached or integer results.
 NAMES = """cov native_layer_norm native_batch_norm _native_batch_norm_legit _batch_norm_with_update
 bfloat16 float half normal normal.number_mean sgn sparse.sampled_addmm sparse.mm.reduce to_sparse
-fft.rfft cfloat cat nn.functional.dropout nn.functional.rrelu topk linalg.slogdet"""
+fft.rfft cfloat cat nn.functional.dropout nn.functional.rrelu topk linalg.slogdet
+linalg.eig nn.functional.ctc_loss"""
 
 
 @pytest.fixture(scope="module")

@@ -1,20 +1,26 @@
 """Many nights at once, on made-up measurements."""
 
+import json
 from dataclasses import replace
+from datetime import UTC, datetime, timedelta
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
+import requests
 
 from gradmark.compare.comparator import Comparator
 from gradmark.config.settings import Settings
-from gradmark.model.alerts import NightNotes
+from gradmark.model.alerts import Scope
+from gradmark.model.nights import NightNotes
 from gradmark.model.records import Status
-from gradmark.nightly.accepting import accept
+from gradmark.nightly import accepting
 from gradmark.nightly.alerting import AlertUpdater
 from gradmark.nightly.evidence import Evidence
 from gradmark.nightly.messages import about_alerts
 from gradmark.nightly.notify import notify
 from gradmark.report.alerts import cause_of, commands_for
+from gradmark.store.alert_events import Muted
 from gradmark.store.alert_log import AlertLog
 from gradmark.store.night_notes import write_notes
 from gradmark.store.runs import stored_runs
@@ -22,6 +28,7 @@ from gradmark.store.series import read_series
 from support.records import CASE, measurement, write_run
 from support.webhook import webhook
 
+SCOPE = Scope(CASE.id, "box", "")
 PAIRED = Comparator(Settings().threshold_for, 0.01)
 
 
@@ -35,6 +42,9 @@ class Nights:
     def log(self):
         return AlertLog(self.store, pytest.fail)
 
+    def accept(self, alert):
+        accepting.accept(alert, "", self.log, accepting.Nights(self.store, pytest.fail))
+
     def night(self, code=1.0, machine=1.0, paired=True, torch="2.13.0", **fields):
         commit = f"{len(self.codes):040}"
         self.codes[commit] = code
@@ -43,7 +53,7 @@ class Nights:
         new = measurement([seconds] * 8 if is_timed else [], **fields)
         write_run(self.store, [new], len(self.codes), commit=commit, torch=torch)
         runs, log, rows = stored_runs(self.store, pytest.fail), self.log, None
-        if paired and (baseline := log.baselines.get(CASE.id)):
+        if paired and (baseline := log.baselines.get(SCOPE)):
             rows = PAIRED.compare(
                 measurement([seconds / code * self.codes[baseline.commit]] * 8), new
             )
@@ -97,7 +107,7 @@ def test_memory_growth_without_pairing(nights):
 @pytest.mark.parametrize("status", [Status.CRASHED, Status.WRONG, Status.SKIPPED])
 def test_an_accepted_failure_is_silent_until_it_has_been_fixed_once(nights, status):
     nights.night()
-    accept(nights.night(status=status), "known", nights.log, nights.store, pytest.fail)
+    nights.accept(nights.night(status=status))
     assert not nights.night(status=status)
     assert not nights.night()
     assert nights.night(status=status).status is status
@@ -115,7 +125,7 @@ def test_a_case_that_never_ran_may_be_declared_unsupported(nights):
 
 def test_a_crash_after_a_slow_fix_of_an_accepted_one_is_news(nights):
     nights.night()
-    accept(nights.night(status=Status.CRASHED), "", nights.log, nights.store, pytest.fail)
+    nights.accept(nights.night(status=Status.CRASHED))
     assert nights.night(2).status is Status.OK
     assert nights.night(status=Status.CRASHED).status is Status.CRASHED
 
@@ -128,7 +138,7 @@ def test_a_night_without_pairing_keeps_the_baseline(nights):
 def test_accepting_takes_the_latest_level(nights):
     nights.night()
     nights.night(1.1)
-    accept(nights.night(1.2), "", nights.log, nights.store, pytest.fail)
+    nights.accept(nights.night(1.2))
     assert [bool(nights.night(code)) for code in (1.2, 1.3)] == [False, True]
 
 
@@ -142,7 +152,7 @@ def test_the_alert_file_survives_a_merge_and_a_torn_line(nights):
     warnings = []
     log = AlertLog(nights.store, warnings.append)
     assert (list(log.open.values()), len(warnings)) == ([alert], 1)
-    log.close(alert.id, "fixed")
+    log.close(alert, "fixed")
     assert not AlertLog(nights.store, warnings.append).open
 
 
@@ -182,15 +192,88 @@ def test_a_card_that_goes_is_an_alert_until_it_is_back(tmp_path):
     """Without its card the machine has another label, and so no history."""
 
     def night(number, machine, status, could_run=False):
-        new = measurement([1e-3] * 4 if status.is_correct else [], status=status)
+        case = replace(CASE, device="cuda")
+        new = measurement([1e-3] * 4 if status.is_correct else [], case, status)
         write_run(tmp_path, [new], number, machine=machine)
         runs, log = stored_runs(tmp_path, pytest.fail), AlertLog(tmp_path, pytest.fail)
         (series,) = [x for x in read_series(runs, pytest.fail) if x.machine == machine]
         evidence = Evidence(new, series, could_run=could_run)
-        AlertUpdater(log, runs[-1].header, PAIRED).update({CASE: evidence})
+        AlertUpdater(log, runs[-1].header, PAIRED).update({case: evidence})
         return [alert.status for alert in log.open.values()]
 
     assert night(0, "with", Status.OK) == []
     assert night(1, "without", Status.SKIPPED, could_run=True) == [Status.SKIPPED]
     assert night(2, "without", Status.SKIPPED) == [Status.SKIPPED]
     assert night(3, "with", Status.OK) == []
+
+
+def wrong(tensor, size, share=""):
+    reason = f"{tensor} is off by {size} of its size{share}: at [1, 2] expected 1.5, got 2.5"
+    return {"status": Status.WRONG, "reason": reason}
+
+
+FEW = " in 2 of 100 elements (2%)"
+
+
+@pytest.mark.parametrize(
+    ("later", "is_news"),
+    [
+        (wrong("the gradient of input 0", 0.012, FEW), False),
+        (wrong("the gradient of input 0", 0.5, FEW), True),
+        (wrong("the gradient of input 0", 0.01), True),
+        (wrong("the gradient of input 1", 0.01, FEW), True),
+        (wrong("output 0", 0.01, FEW), True),
+    ],
+)
+def test_an_acceptance_covers_that_fault_and_no_worse_one(nights, later, is_news):
+    nights.accept(nights.night(**wrong("the gradient of input 0", 0.01, FEW)))
+    assert bool(nights.night(**later)) == is_news
+
+
+def test_an_accepted_error_may_move_to_another_line_but_not_change(nights):
+    nights.accept(nights.night(status=Status.ERROR, reason="KeyError: 'a' (ops/x.py, line 3)"))
+    assert not nights.night(status=Status.ERROR, reason="KeyError: 'a' (ops/x.py, line 40)")
+    assert nights.night(status=Status.ERROR, reason="ZeroDivisionError (ops/x.py, line 40)")
+
+
+def test_a_mute_ends_by_itself_or_when_things_get_worse(nights):
+    def mute(days):
+        until = datetime.now(UTC) + timedelta(days=days)
+        nights.log.append(Muted(SCOPE, until, "", nights.log.open[CASE.id].opened))
+
+    nights.night()
+    nights.night(2)
+    with webhook() as hook:
+        notify([hook.url], nights.log, pytest.fail)
+        mute(1)
+        assert nights.night(2).is_muted and not nights.night(4).is_muted
+        notify([hook.url], nights.log, pytest.fail)
+        mute(-1)
+        for _ in range(2):
+            notify([hook.url], nights.log, pytest.fail)
+    assert len(hook.messages) == 2 and "its mute ended on" in hook.messages[1]
+
+
+@pytest.mark.parametrize(
+    ("url", "field", "limit"),
+    [
+        (f"discord://{'1' * 24}/{'t' * 64}", "content", 2000),
+        (f"tgram://123456789:{'t' * 35}/100", "text", 4096),
+    ],
+    ids=["Discord", "Telegram"],
+)
+def test_what_is_posted_is_within_the_services_limit(nights, monkeypatch, url, field, limit):
+    posted = []
+
+    def post(address, data, **options):
+        posted.append(json.loads(data)[field])
+        return Mock(status_code=200, content=b'{"ok": true}', headers={})
+
+    monkeypatch.setattr(requests, "post", post)
+    nights.night()
+    slow, log = nights.night(2), nights.log
+    for number in range(60):
+        case = replace(CASE, op=f"a_&_b_*{number}*_<c>")
+        log.raise_alert(replace(slow, worst=replace(slow.worst, case=case)))
+    notify([url], log, pytest.fail)
+    assert len(posted) == 1 and limit / 2 < len(posted[0]) <= limit

@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 
 from gradmark.config.settings import Settings
-from gradmark.model.alerts import NightNotes
 from gradmark.model.comparisons import Comparison, Verdict
 from gradmark.model.findings import Review
+from gradmark.model.nights import NightNotes
 from gradmark.model.records import Interval, Status
 from gradmark.nightly.baselines import Pairings
 from gradmark.nightly.evidence import LastNight, gather_evidence
@@ -20,11 +20,18 @@ LARGER = replace(CASE, shape=(9, 9))
 
 
 def evidence(store, notes=None, pairings=None, reviews=(), suites=("mine",), **environment):
-    write_notes(write_run(store, [measurement()], 0, cpu="Z80"), notes or NightNotes())
+    write_notes(
+        write_run(store, [measurement()], 0, branch="main", cpu="Z80"), notes or NightNotes()
+    )
     write_run(store, [measurement([], status=Status.WRONG)], 1)  # by hand, so no night
-    write_run(store, [measurement(), measurement(case=LARGER)], 2, **{"cpu": "Z80"} | environment)
+    write_run(
+        store,
+        [measurement(), measurement(case=LARGER)],
+        2,
+        **{"cpu": "Z80", "branch": "main"} | environment,
+    )
     runs = stored_runs(store, pytest.fail)
-    last = LastNight.among(runs, suites, pytest.fail)
+    last = LastNight.among(runs, replace(runs[-1].header, suites=suites), pytest.fail)
     history, thresholds = read_series(runs, pytest.fail), Settings().threshold_for
     return gather_evidence(
         runs[-1].read(), history, pairings or Pairings(), reviews, last, thresholds
@@ -43,22 +50,14 @@ def test_a_night_that_had_begun_to_creep_is_not_the_good_end(tmp_path, ratio, wa
     ("change", "could_run"),
     [
         ({"machine": "the same box, less its card"}, True),
-        ({"cpu": "6502"}, False),
+        ({"machine": "another", "cpu": "6502"}, False),
+        ({"branch": "side"}, False),
         ({"suites": ("another",)}, False),
     ],
     ids=str,
 )
-def test_last_night_counts_only_for_its_own_host_and_suites(tmp_path, change, could_run):
+def test_last_night_counts_only_for_its_own_host_branch_and_suites(tmp_path, change, could_run):
     assert evidence(tmp_path, **change)[CASE].could_run == could_run
-
-
-@pytest.mark.parametrize(
-    ("before", "fails", "is_lost"), [(1, True, False), (2, True, True), (2, False, False)]
-)
-def test_a_baseline_is_lost_on_its_third_failure_in_a_row(tmp_path, before, fails, is_lost):
-    notes = NightNotes(nights_unpaired={CASE.id: before})
-    found = evidence(tmp_path, notes, Pairings(unpaired={CASE} if fails else set()))
-    assert found[CASE].baseline_is_lost == is_lost
 
 
 def test_a_crash_under_the_probes_counts_once_for_its_implementation(tmp_path):

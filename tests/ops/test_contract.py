@@ -124,7 +124,7 @@ def test_vmap_and_func_grad_match_a_loop(covered):
             with suppress(UnavailableError):
                 assert_close(torch.vmap(function, dims)(*stacked), outputs)
             for index, row in enumerate(rows):
-                expected = evaluate(function, replace(first, arguments=tuple(row)))
+                expected = evaluate(function, replace(first, leaves=tuple(row)))
                 assert_close(((outputs[index],), tuple(g[index] for g in gradients)), expected)
 
 

@@ -12,10 +12,11 @@ from playwright.sync_api import expect, sync_playwright
 
 from gradmark.compare.comparator import Comparator
 from gradmark.config.settings import Settings
-from gradmark.model.alerts import Alert, NightNotes
+from gradmark.model.alerts import Alert
 from gradmark.model.case import Case, Params
 from gradmark.model.environment import Environment
 from gradmark.model.findings import Finding, Review
+from gradmark.model.nights import NightNotes
 from gradmark.model.records import Status
 from gradmark.report.contents import Report
 from gradmark.report.gather import report_on_store

@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 import gradmark
+from gradmark.model.alerts import Scope
 from gradmark.store.alert_events import event_from_json, event_to_json
 from gradmark.store.alert_log import AlertLog
 from gradmark.store.header_file import header_text
@@ -38,8 +39,8 @@ def test_alerts_baselines_and_verdicts_are_there(store):
     assert sorted(log.open) == ["2e5cc7749b", "38b0eb4dd0", "8cdb3c1f49"]
     assert all(alert.case.id == name for name, alert in log.open.items())
     assert log.open["2e5cc7749b"].worst.interval.ratio == pytest.approx(1.312, abs=1e-3)
-    assert log.baselines["98b9dc3f81"].commit.startswith("aeadf95e3a")  # it was accepted
-    assert log.baselines["2e5cc7749b"].commit.startswith("0dcfb0404a")
+    assert log.baselines[Scope("98b9dc3f81")].commit.startswith("aeadf95e3a")  # it was accepted
+    assert log.baselines[Scope("2e5cc7749b")].commit.startswith("0dcfb0404a")
     notes = read_notes(stored_runs(store, pytest.fail)[2].folder, pytest.fail)
     assert (len(notes.alerts), len(notes.reviews), len(notes.comparisons)) == (4, 3, 42)
 
@@ -95,7 +96,9 @@ def test_both_formats_open_side_by_side_with_modes_kept_apart(store):
     assert frame.backward_s.isna().tolist() == frame["mode"].eq("inference").tolist()
     series = read_series(stored_runs(store, pytest.fail), pytest.fail)
     newer = {each.case for each in series if each.case.op != "rmsnorm"}
-    assert {each.id for each in newer} == {*AlertLog(store, pytest.fail).baselines}
+    assert {each.id for each in newer} == {
+        x.case_id for x in AlertLog(store, pytest.fail).baselines
+    }
     assert {(x.sizes, x.threshold) for x in newer if x.op == "loss"} == {
         ("tokens=64 vocabulary=1000", 0.1)
     }

@@ -1,3 +1,5 @@
+import errno
+import fcntl
 import json
 import shutil
 import warnings
@@ -10,9 +12,11 @@ from hypothesis import strategies as st
 import gradmark
 from gradmark.config.settings import Settings
 from gradmark.model.case import Case, Params
+from gradmark.model.errors import GradmarkError
 from gradmark.model.records import Interval, Shard, Status
 from gradmark.report.gather import report_on_store
 from gradmark.report.markdown import to_markdown
+from gradmark.store.lock import lock_store
 from gradmark.store.run_writer import RunWriter
 from gradmark.store.runs import stored_runs
 from support.records import CASE, measurement, write_run
@@ -136,3 +140,15 @@ def test_only_a_run_with_a_newer_kind_of_case_is_written_as_format_2(tmp_path):
     assert [each["format_version"] for each in headers] == [1, 2]
     found = [run.read().measurements[0].case for run in stored_runs(tmp_path, pytest.fail)]
     assert list(map(vars, found)) == list(map(vars, cases))
+
+
+def test_a_file_system_without_locks_is_named_with_the_remedy(tmp_path, monkeypatch):
+    def refuse(*arguments):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    with (
+        pytest.raises(GradmarkError, match=r"\.nightly\.lock.*NFS"),
+        lock_store(tmp_path, pytest.fail),
+    ):
+        pass

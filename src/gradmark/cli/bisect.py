@@ -20,6 +20,7 @@ def bisect(
     probes: Annotated[
         bool, Option("--probes", help="Run the gradient probes at each commit.")
     ] = False,
+    ops_from: options.OpsSource = options.OpsFrom.REVISION,
     build: options.Build = None,
     threshold: options.Threshold = None,
     budget: options.CompareBudget = None,
@@ -41,7 +42,8 @@ def bisect(
         build=build, threshold=threshold, compare_budget=budget, timeout=timeout
     )
     suites = read_suites(project, suite or [])
-    checkouts = Checkouts(project, settings, Repository.of(project))
+    has_todays_ops = ops_from is options.OpsFrom.WORKTREE
+    checkouts = Checkouts(project, settings, Repository.of(project), None, has_todays_ops)
     with start_bisection(
         checkouts, good, bad, suites, selection, probes, console.progress_bar
     ) as bisection:

@@ -28,6 +28,7 @@ def compare(
     probes: Annotated[
         bool, Option("--probes", help="Run the gradient probes on both, and fail on a new finding.")
     ] = False,
+    ops_from: options.OpsSource = options.OpsFrom.REVISION,
     build: options.Build = None,
     threshold: options.Threshold = None,
     budget: options.CompareBudget = None,
@@ -60,7 +61,8 @@ def compare(
     )
     options.require_report_paths(report)
     suites = read_suites(project, suite or [])
-    checkouts = Checkouts(project, settings, Repository.of(project))
+    has_todays_ops = ops_from is options.OpsFrom.WORKTREE
+    checkouts = Checkouts(project, settings, Repository.of(project), None, has_todays_ops)
     old, new = (
         checkouts.repository.resolve(base),
         checkouts.repository.resolve(head) if head else None,

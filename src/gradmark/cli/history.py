@@ -19,6 +19,10 @@ def history(
     name: Annotated[str | None, Argument(metavar="OP or ALERT", help="Default: all.")] = None,
     selection: Selection = EVERYTHING,
     metric: Annotated[str, Option(metavar="NAME", help="Such as peak_bytes.")] = "total_s",
+    branch: Annotated[
+        str | None,
+        Option(metavar="NAME", help="Default: the current one, or else the latest run's."),
+    ] = None,
     results: options.Results = None,
     json: options.Json = False,
 ) -> None:
@@ -29,15 +33,26 @@ def history(
     from gradmark.model.metrics import REPORTED
     from gradmark.report.terminal import console, history_table
     from gradmark.stats.steps import detect_steps
+    from gradmark.store.alert_log import AlertLog
+    from gradmark.store.new_header import head_if_readable
     from gradmark.store.runs import stored_runs
-    from gradmark.store.series import read_series
+    from gradmark.store.series import on_branch, read_series
 
     if metric not in REPORTED:
         raise GradmarkError(unknown("metric", metric, REPORTED))
-    _, settings = open_project(results=results)
-    every = read_series(stored_runs(settings.store, console.warn), console.warn)
+    project, settings = open_project(results=results)
+    runs = stored_runs(settings.store, console.warn)
+    branches = [run.header.branch for run in runs if run.header.branch]
+    if branch and branch not in branches:
+        raise GradmarkError(unknown("branch", branch, {*branches}))
+    log = AlertLog(settings.store, console.warn)
+    alert = log.latest_with_id(name)
+    here = head_if_readable(project, settings.store, settings.default_branch, console.warn).branch
+    wanted = (branch, alert and alert.branch, here, *branches[-1:])
+    runs = on_branch(runs, next((each for each in wanted if each in branches), None))
+    every = read_series(runs, console.warn)
     cases = [series.case for series in every]
-    by_id = [case for case in cases if case.id_starts_with(name)]
+    by_id = [x for x in cases if x.id_starts_with(name) or (alert and x == alert.case)]
     kept = set(selection.apply(by_id) if by_id else selection.with_op(name).apply(cases))
     found = [(x, detect_steps(x.values[metric])) for x in every if x.case in kept]
     if json:

@@ -23,6 +23,7 @@ COMMANDS = {
     "nightly": "nightly:nightly",
     "alerts": "alerts:app",
     "history": "history:history",
+    "prune": "prune:prune",
     "report": "report:report",
     "profile": "profile:profile",
     "import": "importing:import_results",

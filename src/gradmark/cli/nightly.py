@@ -1,6 +1,7 @@
 """`gradmark nightly`."""
 
 import os
+from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
@@ -13,7 +14,7 @@ from gradmark.model.errors import GradmarkError
 from gradmark.model.records import Status
 
 if TYPE_CHECKING:
-    from gradmark.nightly.night import Night
+    from gradmark.nightly.judging import Night
 
 
 def nightly(
@@ -35,9 +36,10 @@ def nightly(
     Example: GRADMARK_NOTIFY=slack://... gradmark nightly
     """
     from gradmark.config.suites import read_suites
+    from gradmark.nightly import messages, notify
     from gradmark.nightly import night as workflow
-    from gradmark.nightly import notify
     from gradmark.report import gather
+    from gradmark.report.alerts import alert_row, unjudged_lines
     from gradmark.report.junit import junit_xml
     from gradmark.report.terminal.console import progress_bar, warn
     from gradmark.runner.dispatch import connected
@@ -59,22 +61,27 @@ def nightly(
             log = AlertLog(settings.store, warn)
             night = workflow.nightly(project, settings, chosen, log, progress_bar, warn, remote)
             notify.notify(notification_urls(), log, warn)
+            if failing := [each for each in night.notes.unjudged if each.fails_the_night]:
+                notify.announce(
+                    notification_urls(), partial(messages.about_unjudged, failing), warn
+                )
     except (GradmarkError, OSError) as error:
-        notify.notify_of_failure(notification_urls(), redacted(str(error)), warn)
+        message = partial(messages.about_failure, redacted(str(error)))
+        notify.announce(notification_urls(), message, warn)
         raise
     paths = report or [str(settings.store / "report.html")]
     if json:
-        print_json(alert.to_json() | alert.case.columns() for alert in night.notes.alerts)
+        print_json(map(alert_row, night.notes.alerts))
     else:
         _show(night, paths)
-    for notice in night.notes.notices:
+    for notice in (*unjudged_lines(night.notes.unjudged), *night.notes.notices):
         warn(notice)
     page = gather.report_on_store(settings, project.root, night.run.header.run_id, warn)
     gather.write_reports(page, paths)
     if summary := os.environ.get("GITHUB_STEP_SUMMARY"):
         gather.append_summary(page, summary)
     if junit:
-        write_text(junit, junit_xml(night.run, night.notes.alerts))
+        write_text(junit, junit_xml(night.run, night.notes))
     raise Exit(_exit_code(night))
 
 
@@ -93,16 +100,23 @@ def _show(night: "Night", reports: list[str]) -> None:
     say(wording.tally_statuses((each.status for each in night.run.measurements), "case"))
     if night.notes.comparisons:
         say(f"Against the baseline, {wording.tally_verdicts(night.notes.comparisons)}")
+    if night.notes.unjudged:
+        say(
+            (f"{units.count(len(night.notes.unjudged), 'case')} could not be judged", "bold yellow")
+        )
     say(f"{units.count(len(night.notes.alerts), 'open alert')}. Report: {', '.join(reports)}")
 
 
 def _exit_code(night: "Night") -> ExitCode:
     """From the open alerts, so that what has been accepted no longer fails the night."""
-    statuses = [alert.status for alert in night.notes.alerts]
+    statuses = [alert.status for alert in night.notes.alerts if not alert.is_muted]
     if Status.WRONG in statuses:
         return ExitCode.WRONG
     if any(status.is_failure for status in statuses):
         return ExitCode.FAILED
     if not any(each.processes for each in night.run.measurements):
         return ExitCode.NOTHING_MEASURED
-    return ExitCode.REGRESSION if statuses else ExitCode.FINE
+    if statuses:
+        return ExitCode.REGRESSION
+    is_judged = not any(each.fails_the_night for each in night.notes.unjudged)
+    return ExitCode.FINE if is_judged else ExitCode.NOTHING_MEASURED

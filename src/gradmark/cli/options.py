@@ -1,5 +1,6 @@
 """Options that several commands share."""
 
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -60,3 +61,18 @@ def require_report_paths(paths: list[str] | None) -> None:
     for path in map(Path, paths or []):
         if path.is_dir() or any(parent.is_file() for parent in path.parents):
             raise GradmarkError(f"cannot write a report to {path}: it must name a file")
+
+
+class OpsFrom(StrEnum):
+    REVISION = "revision"
+    WORKTREE = "worktree"
+
+
+OpsSource = Annotated[
+    OpsFrom,
+    Option(
+        "--ops-from",
+        case_sensitive=False,
+        help="worktree: today's ops/ against each revision's library.",
+    ),
+]

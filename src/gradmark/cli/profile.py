@@ -50,8 +50,7 @@ def profile(
     if head and not base:
         raise GradmarkError("--head needs --base")
     traces.require_profiler()
-    alerts = AlertLog(settings.store, console.warn).raised.values()
-    alert = next((x for x in reversed(alerts) if x.case.id_starts_with(name)), None)
+    alert = AlertLog(settings.store, console.warn).latest_with_id(name)
     selection = selection if alert else selection.with_op(name)
     request = workflow.ProfileOptions(alert, suite or [], selection, base, head)
     folder = out or settings.store / "traces"

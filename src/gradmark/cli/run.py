@@ -82,7 +82,9 @@ def run(
         if dry_run:
             return _list_cases(start.planned(plan, asked)[0], json)
         plan, target = (
-            start.resume(plan, asked, console.warn) if resume else start.start(plan, asked)
+            start.resume(plan, asked, console.warn)
+            if resume
+            else start.start(plan, asked, console.warn)
         )
         if asked.shard and not plan.cases:
             console.warn(f"shard {shard} is empty: there are fewer points than shards")

@@ -33,6 +33,7 @@ class Bisection:
     symptom: Comparison  # of the bad commit with the good one
     bad_status: Status
     prepare: Callable[[Plan, Sequence[Case]], Plan]  # adds the cases, and the probes if asked
+    former: Sequence[Case]  # the case under its earlier names
 
     def narrow_down(self, report: Callable[[str, Mark, str], None]) -> list[str]:
         """The commits that may be the first bad one: one, unless some cannot be judged."""
@@ -63,7 +64,8 @@ class Bisection:
         )
         try:
             with self.checkouts.open(commit, self.base.fork_servers) as plan:
-                return self._mark(pair(self.base, self.prepare(plan, [case]), case, comparator))
+                head = self.prepare(plan, [plan.catalogue.known_as(case, self.former)])
+                return self._mark(pair(self.base, head, case, comparator, former=self.former))
         except RevisionBuildError as error:
             return "skipped", str(error).partition("\n")[0]
 
@@ -110,7 +112,8 @@ def start_bisection(
             )
         worst = min(regressed, key=lambda row: (row.third_party, row.metric != STATUS, row.urgency))
         status = next(each.status for each in compared.measurements if each.case == worst.case)
-        yield Bisection(checkouts, good, bad, base, worst, status, prepare)
+        former = head.catalogue.aliases.former(worst.case)
+        yield Bisection(checkouts, good, bad, base, worst, status, prepare, former)
 
 
 def _require_ancestor(repository: Repository, good: str, bad: str) -> None:

@@ -15,7 +15,7 @@ from gradmark.model.catalogue import Catalogue
 from gradmark.model.commits import short_commit
 from gradmark.model.errors import GradmarkError
 from gradmark.project.layout import Project
-from gradmark.project.revisions import Repository, build
+from gradmark.project.revisions import Repository, build, use_ops_of
 from gradmark.project.sources import pack
 from gradmark.runner.plan import Plan, prepare
 from gradmark.workers.cluster import Cluster
@@ -28,11 +28,14 @@ class Checkouts:
     settings: Settings
     repository: Repository
     cluster: Cluster | None = None
+    has_todays_ops: bool = False  # every revision gets the working tree's ops/
 
     @contextmanager
     def open(self, commit: str | None, fork_servers: ForkServerPool) -> Iterator[Plan]:
         """A plan with no cases yet, for a commit or, with None, for the working tree."""
         with self.repository.checkout(commit, self.settings.store) as copy:
+            if commit and self.has_todays_ops:
+                use_ops_of(self.project, copy, self.settings.store)
             # Pack before building, since each cluster worker builds for its own machine.
             archive = pack(copy, self.settings.store) if self.cluster else None
             if self.settings.build:
@@ -66,4 +69,5 @@ def cases_on_either(plans: Sequence[Plan], suites: list[Suite], selection: Selec
                 op, implementations=both, known_params=known, dims=op.dims or other.dims
             )
             merged = replace(merged, ops={**merged.ops, name: joined})
-    return selection.apply(expand(suites, merged))
+    renamed = map(plans[-1].catalogue.aliases.current, expand(suites, merged))
+    return selection.apply(list(dict.fromkeys(renamed)))

@@ -61,10 +61,11 @@ class Comparator:
 
 
 def diff_runs(old: Run, new: Run, thresholds: Thresholds, drift: float) -> list[Comparison]:
-    before, after = ({each.case: each for each in run.measurements} for run in (old, new))
+    before = {new.header.aliases.current(each.case): each for each in old.measurements}
+    after = {each.case: each for each in new.measurements}
     both = [(before[case], after[case]) for case in after if case in before]
     shared = [pair for pair in both if old.machine_of(pair[0]) == new.machine_of(pair[1])]
-    moved = {each.case for each, _ in both} - {each.case for each, _ in shared}
+    moved = {each.case for _, each in both} - {each.case for _, each in shared}
     comparator = Comparator(
         thresholds, level_for_one_look(len(TIMES) * len(shared)), _drift(shared, drift)
     )

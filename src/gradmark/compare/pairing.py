@@ -1,20 +1,24 @@
 """Measures one case on two sides, in pairs of processes that take turns, until it is decided."""
 
+import tempfile
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 
 from gradmark.compare.comparator import Comparator
 from gradmark.model.case import Case
 from gradmark.model.comparisons import Comparison, Verdict
 from gradmark.model.metrics import TIMES
-from gradmark.model.records import Measurement
+from gradmark.model.records import Measurement, absent
 from gradmark.runner.plan import Plan
 from gradmark.stats.verdict import LOOKS, SCREENING_LEVEL, confirming_level, detectable
 from gradmark.workers.parent.case_runner import CaseRunner
 from gradmark.workers.parent.rounds import run_round
+from gradmark.workers.protocol import TaskDigest
 
+Side = CaseRunner | Measurement  # the latter for a case that cannot start
 _CHANGES = (Verdict.REGRESSED, Verdict.IMPROVED)
 
 
@@ -23,6 +27,8 @@ class Pairing:
     old: Measurement
     new: Measurement
     comparisons: list[Comparison]
+    new_inputs: str | None = None  # their digest, if the old side's own are different
+    machine: str = ""
 
 
 def comparator_for(plan: Plan, cases: int) -> Comparator:
@@ -30,15 +36,57 @@ def comparator_for(plan: Plan, cases: int) -> Comparator:
 
 
 def pair(
-    base: Plan, head: Plan, case: Case, comparator: Comparator, first_round: int = 0
+    base: Plan,
+    head: Plan,
+    case: Case,
+    comparator: Comparator,
+    first_round: int = 0,
+    former: Sequence[Case] = (),
+    budget: float | None = None,
+) -> Pairing:
+    """Both sides get the new one's inputs. `former` adds to the earlier names that it declares."""
+    former = [*former, *head.catalogue.aliases.former(case)]
+    old_case = base.catalogue.known_as(case, former)
+    new_case = replace(head.catalogue.known_as(case, former), params=case.params)
+    with tempfile.TemporaryDirectory(prefix="gradmark-") as folder:
+        old, new = _inspected(base, old_case), _inspected(head, new_case)
+        new_inputs = None
+        ours, theirs = _task_of(new), _task_of(old)
+        if isinstance(new, CaseRunner) and ours and theirs and ours.inputs != theirs.inputs:
+            new_inputs, saved = ours.inputs, Path(folder) / "inputs.pt"
+            new.save_inputs(saved)
+            old, new = _inspected(base, old_case, saved), _inspected(head, new_case, saved)
+            ours, theirs = _task_of(new), _task_of(old)
+        # A param that the old side lacks may ask for another result, and so for other work.
+        if old_case.params != case.params and not (ours and theirs and ours.has_outputs_of(theirs)):
+            old = absent(case)
+        budget = budget or head.settings.compare_budget
+        found = _decided([old, new], comparator, first_round, budget)
+    return Pairing(
+        replace(found.old, case=case),
+        replace(found.new, case=case),
+        [replace(row, case=case) for row in found.comparisons],
+        new_inputs,
+        head.environment.history_label,
+    )
+
+
+def _inspected(plan: Plan, case: Case, saved_inputs: Path | None = None) -> Side:
+    side = plan.skip_result(case) or plan.case_runner(case, saved_inputs)
+    if isinstance(side, CaseRunner):
+        side.inspect(with_digest=True)
+    return side
+
+
+def _task_of(side: Side) -> TaskDigest | None:
+    return side.task if isinstance(side, CaseRunner) else None
+
+
+def _decided(
+    sides: Sequence[Side], comparator: Comparator, first_round: int, budget: float
 ) -> Pairing:
     """A change stands only if a second sample, from fresh processes, shows it too."""
-
-    sides = [plan.skip_result(case) or plan.case_runner(case) for plan in (base, head)]
     runners = [side for side in sides if isinstance(side, CaseRunner)]
-    budget = head.settings.compare_budget
-    for runner in runners:
-        runner.inspect()
     first = _sample(
         sides, replace(comparator, level=SCREENING_LEVEL), first_round, budget, is_screened
     )
@@ -86,7 +134,7 @@ def reconcile(
 
 
 def _sample(
-    sides: Sequence[CaseRunner | Measurement],
+    sides: Sequence[Side],
     comparator: Comparator,
     first_round: int,
     budget: float,

@@ -3,10 +3,12 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from gradmark.model.aliases import Aliases
 from gradmark.model.case import Case
 from gradmark.model.comparisons import PROBES, Comparison, ComparisonSet, Verdict
 from gradmark.model.findings import REFERENCE, Finding, Review, review_key, worst
 from gradmark.model.records import Status
+from gradmark.model.waivers import WAIVED
 from gradmark.runner.check import review_plan
 from gradmark.runner.plan import Plan
 from gradmark.runner.progress import ProgressBar
@@ -16,7 +18,10 @@ def with_probes(
     compared: ComparisonSet, base: Plan, head: Plan, cases: Sequence[Case], bar: ProgressBar
 ) -> ComparisonSet:
     """Adds a row for each finding that has come or gone, on its implementation's first case."""
-    old, new = (review_plan(plan.with_cases(cases), bar) for plan in (base, head))
+    aliases = head.catalogue.aliases
+    as_base_has_them = [base.catalogue.known_as(case, aliases.former(case)) for case in cases]
+    old = [_renamed(x, aliases) for x in review_plan(base.with_cases(as_base_has_them), bar)]
+    new = review_plan(head.with_cases(cases), bar)
     rows = [
         Comparison(
             _first_case(review, cases),
@@ -31,6 +36,16 @@ def with_probes(
         )
         for review in reviews
         for finding in review.findings
+    ]
+    rows += [
+        Comparison(
+            _first_case(x, cases),
+            PROBES,
+            Verdict.INCOMPARABLE,
+            reason=text,
+            third_party=x.third_party,
+        )
+        for x, text in _blind_spots(old, new)
     ]
     return replace(
         compared,
@@ -51,6 +66,30 @@ def new_findings(old: Sequence[Review], new: Sequence[Review]) -> Iterator[Revie
         )
         if findings:
             yield replace(review, status=worst(*(x.status for x in findings)), findings=findings)
+
+
+def _blind_spots(old: Sequence[Review], new: Sequence[Review]) -> Iterator[tuple[Review, str]]:
+    """A probe stops at its first error, so an old one may hide a new one. So may a new waiver."""
+    before = {review.key: review.findings for review in old}
+    for review in new:
+        known = before.get(review.key, ())
+        for each in review.findings:
+            line = each.message.replace("\n", ": ", 1).partition("\n")[0]
+            if each.severity == "error" and any(_covers(x, each) for x in known):
+                yield review, f"old error [{each.probe}] {each.message.splitlines()[0]}"
+            elif _is_waived(each) and not any(
+                _is_waived(x) and x.probe == each.probe for x in known
+            ):
+                yield review, f"[{each.probe}] is newly {line}"
+
+
+def _is_waived(finding: Finding) -> bool:
+    return finding.message.startswith(WAIVED)
+
+
+def _renamed(review: Review, aliases: Aliases) -> Review:
+    op, implementation = aliases.names_now(review.op, review.implementation)
+    return replace(review, op=op, implementation=implementation)
 
 
 def _covers(old: Finding, new: Finding) -> bool:

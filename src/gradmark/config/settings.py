@@ -33,6 +33,7 @@ def _parse_bytes(given: object) -> int | None:
 class Settings(Table):
     results: str = "results"
     machine: str | None = None
+    default_branch: str | None = None
     timeout: Seconds = 120.0
     budget: Seconds = 0.45
     interpreters: Annotated[int, Field(ge=1, le=16)] = 3  # the number of fork servers

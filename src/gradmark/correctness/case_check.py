@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from gradmark.correctness.caveats import MAX_POWER, caveats_of
 from gradmark.correctness.checker.differences import contradiction, power_of_differences
+from gradmark.correctness.checker.evidence import is_unstable
 from gradmark.correctness.checker.soundness import UNSOUND_REFERENCE, own_contradiction
 from gradmark.correctness.fine.judge import FineJudge
 from gradmark.correctness.oracle import Agreement, Mismatch, Oracle
@@ -25,11 +26,10 @@ def check_case(
     share = declared.tolerance.get(dtype_name(inputs.dtype), 0)
 
     def oracle_of(reference: Reference, compares_values: bool = True) -> Oracle:
-        allowances = [share * largest(true) for true in reference.answer] if share else ()
         return Oracle(
             reference,
             contract,
-            allowances,
+            _allowances(share, reference),
             compares_values,
             not isinstance(reference.function, OnLeaves),
         )
@@ -57,7 +57,7 @@ def check_case(
             agreement = oracle.compare(evaluation)
         if not agreement.mismatches:
             judge = FineJudge(function, oracle, evaluation)
-            mismatch = judge.mismatch()
+            mismatch = judge.mismatch() or _with_aligned_cotangents(function, oracle, share)
             agreement = replace(agreement, mismatches=(mismatch,) if mismatch else ())
             power = None if mismatch else judge.power(MAX_POWER)
         if reason := _fault_of_the_reference(oracle, agreement):
@@ -75,6 +75,10 @@ def check_case(
     return CaseCheck(status, "; ".join(each.message for each in caveats) or None, *errors, power)
 
 
+def _allowances(share: float, reference: Reference) -> list[float]:
+    return [share * largest(true) for true in reference.answer] if share else []
+
+
 def _on_basis(oracle: Oracle, basis: Basis, inputs: Inputs) -> Oracle:
     if basis is Basis.REFERENCE_GRADIENT:
         return replace(oracle, compares_values=False)
@@ -82,6 +86,22 @@ def _on_basis(oracle: Oracle, basis: Basis, inputs: Inputs) -> Oracle:
     return replace(
         oracle, reference=Reference(wide.function, inputs, wide.seed, wide.cotangents, False)
     )
+
+
+def _with_aligned_cotangents(function: Callee, oracle: Oracle, share: float) -> Mismatch | None:
+    first = oracle.reference
+    if (aligned := first.aligned_cotangents()) is None:
+        return None
+    inputs = first.inputs.with_writable(first.overwritten)
+    reference = Reference(first.function, inputs, first.seed, aligned, first.widens)
+    oracle = replace(oracle, reference=reference, allowances=_allowances(share, reference))
+    evaluation = call_forward(function, inputs).finish(aligned)
+    gross = (
+        x for x in oracle.compare(evaluation).mismatches if not is_unstable(oracle.reference, x)
+    )
+    found = next(gross, None) or FineJudge(function, oracle, evaluation).mismatch()
+    text = ", with a grad_output that is correlated with the output"
+    return found and replace(found, description=found.description + text)
 
 
 def _fault_of_the_reference(oracle: Oracle, agreement: Agreement) -> str | None:

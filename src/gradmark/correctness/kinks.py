@@ -12,7 +12,13 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
-from gradmark.correctness.reference import Answer, Reference, largest, nudge_keeping_ties
+from gradmark.correctness.reference import (
+    Answer,
+    Reference,
+    finite_or_zero,
+    largest,
+    nudge_keeping_ties,
+)
 
 _ROUNDS = 6
 
@@ -132,9 +138,7 @@ class Kinks:
 
     def _either_way(self, direction: Tensor) -> tuple[Tensor, Tensor]:
         values, wide = self._values, self._reference.wide
-        step = (
-            self._radius * direction * torch.where(values == 0, largest(values) or 1, values.abs())
-        )
+        step = self._radius * direction * self._reach
 
         def change(moved: Tensor) -> Tensor:
             parts = moved.split([variable.numel() for variable in wide.variables])
@@ -165,6 +169,14 @@ class Kinks:
     @cached_property
     def _values(self) -> Tensor:
         return torch.cat([variable.reshape(-1) for variable in self._reference.wide.variables])
+
+    @cached_property
+    def _reach(self) -> Tensor:
+        """A small value in half precision is soon rounded among larger ones, as in a softmax."""
+        sizes = [finite_or_zero(each).abs().reshape(-1) for each in self._reference.wide.variables]
+        if self._format.bits <= 16:
+            sizes = [each.clamp(min=each.mean() / 3).where(each > 0, 0) for each in sizes]
+        return torch.where(self._values == 0, largest(self._values) or 1, torch.cat(sizes))
 
     @cached_property
     def _groups(self) -> Tensor:

@@ -25,6 +25,7 @@ from gradmark.tensors.seeding import random_state
 
 # The outputs and then the gradients, each flat and in float64, with zeros for a missing gradient.
 Answer = list[Tensor]
+MIN_TO_ALIGN = 64  # elements; over fewer, random signs hide nothing
 _ABOUT_DTYPES = re.compile("type|double|float|half", re.IGNORECASE)
 
 
@@ -63,13 +64,20 @@ class Reference:
         cotangents: Cotangents | None = None,
         widens: bool = True,
     ) -> None:
-        self.function, self.inputs, self.seed = function, inputs, seed
+        self.function, self.inputs, self.seed, self.widens = function, inputs, seed, widens
         self.wide, call = _first_call(function, inputs, widens)
         self._random_state = random_state()
         self.results = replace(call.results, tensors=tuple(x.detach() for x in call.outputs))
         self.is_attached = [output.requires_grad for output in call.outputs]
         self.cotangents = cotangents or make_cotangents(call.outputs, _exact_in(inputs), seed)
-        self.evaluation = call.finish(self.cotangents)
+        try:
+            self.evaluation = call.finish(self.cotangents)
+        except RuntimeError as error:
+            if cotangents or "ill-defined" not in str(error):
+                raise
+            call = call_forward(function, self.wide)
+            self._leave_out_free_phases(call)
+            self.evaluation = call.finish(self.cotangents)
         self.overwritten = call.overwritten()
         self.final_leaves = {position: call.leaves[position] for position in self.overwritten}
         storages = {output.untyped_storage().data_ptr() for output in call.outputs}
@@ -124,9 +132,41 @@ class Reference:
         answer = flatten(evaluation, inputs) if evaluation else None
         return answer if answer and [*map(len, answer)] == [*map(len, self.answer)] else None
 
+    def aligned_cotangents(self) -> Cotangents | None:
+        """For half precision: its own, plus a constant and a multiple of the outputs.
+
+        A norm or a softmax has terms that sum the cotangent over a row. With random signs those
+        shrink as the row grows, until rounding hides them. A loss's cotangent is not like that.
+        """
+        if self.inputs.is_inference or self.inputs.coarsest_dtype.itemsize > 2:
+            return None
+
+        def aligned(cotangent: Tensor, output: Tensor) -> Tensor:
+            values = finite_or_zero(output.double())
+            unit = (values / (float(values.square().mean().sqrt()) or 1)).clamp(-4, 4)
+            return (cotangent + (1 + unit) / 2).to(cotangent.dtype)
+
+        pairs = list(zip(self.cotangents, self.evaluation.outputs, strict=True))
+        if all(g is None or g.numel() < MIN_TO_ALIGN for g, _ in pairs):
+            return None
+        return tuple(None if g is None else aligned(g, y) for g, y in pairs)
+
     def like_wide(self, inputs: Inputs) -> Inputs:
         """Inputs that differ from its own in their variables, as it takes them."""
         return self.wide.with_variables(x.contiguous() for x in inputs.variables)
+
+    def _leave_out_free_phases(self, call: Call) -> None:
+        """Complex eigenvectors have a free phase, so torch takes few cotangents for them."""
+        kept, unchecked = list(self.cotangents), list(self.results.unchecked)
+        for index, name in enumerate(self.results.names):
+            alone = tuple(g if i == index else None for i, g in enumerate(self.cotangents))
+            try:
+                call.finish(alone, retain_graph=True)
+            except RuntimeError:
+                kept[index] = None
+                unchecked.append(f"the gradient through {name}, which has no defined phase")
+        self.cotangents = tuple(kept)
+        self.results = replace(self.results, unchecked=tuple(unchecked))
 
     @property
     def _narrow_inputs(self) -> Inputs:

@@ -1,14 +1,29 @@
 """Alerts, and the baselines that they are measured from."""
 
+import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
 
 from gradmark.model.case import Case
 from gradmark.model.comparisons import Comparison
 from gradmark.model.environment import EnvironmentChanges
-from gradmark.model.findings import Review
 from gradmark.model.records import Status
+
+Symptoms = Mapping[str, float]  # of a failure: what is wrong, and by how much
+
+
+class Scope(NamedTuple):
+    """What has one baseline and at most one alert. Format 1 knew of the case alone."""
+
+    case_id: str
+    machine: str | None = None
+    branch: str | None = None  # empty outside git
+
+    @property
+    def is_legacy(self) -> bool:
+        return self.branch is None
 
 
 @dataclass(frozen=True)
@@ -18,6 +33,8 @@ class Baseline:
     history_from: str  # a run's id; history before it is ignored
     # By metric: slowdowns that were accepted on an uncommitted tree. They widen the threshold.
     accepted_ratios: tuple[tuple[str, float], ...] = ()
+    names: tuple[str, str] | None = None  # of the op and the implementation, if since renamed
+    inputs: str | None = None  # the digest of the inputs in its history, if not the commit's own
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -25,21 +42,36 @@ class Baseline:
             "paired_from": self.paired_from,
             "history_from": self.history_from,
             "slack": self.accepted_ratios,
+            **({"names": self.names} if self.names else {}),
+            **({"inputs": self.inputs} if self.inputs else {}),
         }
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "Baseline":
+        names = fields.get("names")
         return cls(
             commit=fields["commit"],
             paired_from=fields["paired_from"],
             history_from=fields["history_from"],
             accepted_ratios=tuple((metric, float(ratio)) for metric, ratio in fields["slack"]),
+            names=(names[0], names[1]) if names else None,
+            inputs=fields.get("inputs"),
         )
 
 
 @dataclass(frozen=True)
+class Acceptance:
+    """A failure that is known, and raises no alert."""
+
+    status: Status
+    symptoms: Symptoms = field(default_factory=dict)
+    reason: str = ""  # format 1 kept no symptoms, so they are read from this
+    machine: str | None = None
+
+
+@dataclass(frozen=True)
 class Alert:
-    """A case has at most one open alert. `worst` is its most urgent change."""
+    """`worst` is its case's most urgent change."""
 
     worst: Comparison
     status: Status
@@ -52,21 +84,54 @@ class Alert:
     dirty: bool = False
     metrics: tuple[str, ...] = ()  # all that moved
     environment_changes: EnvironmentChanges = field(default_factory=dict)
+    branch: str | None = None
+    own_id: str | None = None  # where it is not the case's: after a rename, or if that is taken
+    host: str | None = None  # its machine's CPU and memory, which outlast a card
+    symptoms: Symptoms = field(default_factory=dict)
+    has_left: bool = False  # its case is no longer in the suites
+    muted_until: datetime | None = None
 
     @property
     def case(self) -> Case:
         return self.worst.case
 
     @property
+    def scope(self) -> Scope:
+        return Scope(self.case.id, None if self.branch is None else self.machine, self.branch)
+
+    @property
     def id(self) -> str:
-        return self.case.id
+        return self.own_id or self.case.id
+
+    @property
+    def long_id(self) -> str:
+        """Tells it from the same case's alerts on other machines and branches."""
+        place = hashlib.sha256(repr((self.machine, self.branch)).encode()).hexdigest()
+        return f"{self.case.id}-{place[:4]}"
 
     @property
     def key(self) -> str:
         """Tells this alert from an earlier one for the same case."""
         return f"{self.id}/{self.opened}"
 
+    @property
+    def news(self) -> str:
+        """Changes whenever people should hear of it again."""
+        has_returned = self.muted_until and not self.is_muted
+        returned = f"/back {self.muted_until:%Y-%m-%dT%H:%M}" if has_returned else ""
+        return self.key + ("/left" if self.has_left else "") + returned
+
+    @property
+    def is_muted(self) -> bool:
+        return self.muted_until is not None and datetime.now(UTC) < self.muted_until
+
     def to_json(self) -> dict[str, Any]:
+        added = {
+            "host": self.host,
+            "symptoms": self.symptoms,
+            "has_left": self.has_left,
+            "muted_until": self.muted_until and self.muted_until.isoformat(),
+        }
         return {
             "id": self.id,
             **self.worst.to_json(),
@@ -80,10 +145,13 @@ class Alert:
             "dirty": self.dirty,
             "metrics": self.metrics,
             "environment_changes": self.environment_changes,
+            **({} if self.branch is None else {"branch": self.branch}),
+            **{name: value for name, value in added.items() if value},
         }
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "Alert":
+        worst, until = Comparison.from_json(fields), fields.get("muted_until")
         return cls(
             status=Status(fields["status"]),
             is_paired=fields["is_paired"],
@@ -97,35 +165,15 @@ class Alert:
             environment_changes={
                 name: (old, new) for name, (old, new) in fields["environment_changes"].items()
             },
-            worst=Comparison.from_json(fields),
+            worst=worst,
+            branch=fields.get("branch"),
+            own_id=None if fields.get("id") in (None, worst.case.id) else str(fields["id"]),
+            host=fields.get("host"),
+            symptoms=symptoms_from_json(fields),
+            has_left=fields.get("has_left", False),
+            muted_until=datetime.fromisoformat(until).astimezone(UTC) if until else None,
         )
 
 
-@dataclass(frozen=True)
-class NightNotes:
-    """What a nightly run found beyond its measurements."""
-
-    comparisons: tuple[Comparison, ...] = ()
-    reviews: tuple[Review, ...] = ()
-    notices: tuple[str, ...] = ()
-    alerts: tuple[Alert, ...] = ()  # those that were open for its cases when it ended
-    nights_unpaired: Mapping[str, int] = field(default_factory=dict)  # in a row, by case id
-
-    def to_json(self) -> dict[str, Any]:
-        return {
-            "comparisons": [row.to_json() for row in self.comparisons],
-            "reviews": [review.to_json() for review in self.reviews],
-            "notices": self.notices,
-            "alerts": [alert.to_json() for alert in self.alerts],
-            "nights_unpaired": self.nights_unpaired,
-        }
-
-    @classmethod
-    def from_json(cls, fields: Mapping[str, Any]) -> "NightNotes":
-        return cls(
-            comparisons=tuple(map(Comparison.from_json, fields["comparisons"])),
-            reviews=tuple(map(Review.from_json, fields["reviews"])),
-            notices=tuple(fields["notices"]),
-            alerts=tuple(map(Alert.from_json, fields["alerts"])),
-            nights_unpaired=dict(fields["nights_unpaired"]),
-        )
+def symptoms_from_json(fields: Mapping[str, Any]) -> Symptoms:
+    return {name: float(size) for name, size in fields.get("symptoms", {}).items()}

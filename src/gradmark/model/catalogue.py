@@ -1,9 +1,11 @@
 """What the main process knows of the ops. It never imports them: a worker does, and reports."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 
+from gradmark.model.aliases import Aliases
 from gradmark.model.case import Case, Params
 from gradmark.model.devices import device_kind
 from gradmark.model.errors import unknown
@@ -56,6 +58,7 @@ class ImplementationEntry:
     missing_packages: tuple[str, ...]
     third_party: bool
     waive: Mapping[str, str] = field(default_factory=dict)
+    aliases: tuple[str, ...] = ()
 
     def skip_reason(self, dtype: str, device: str) -> str | None:
         """Why it cannot run with this dtype and device, if it says so itself."""
@@ -78,6 +81,7 @@ class OpEntry:
     known_params: frozenset[str] | None  # None where the reference takes any keyword
     implementations: Mapping[str, ImplementationEntry]
     dims: tuple[str, ...] = ()
+    aliases: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -93,6 +97,32 @@ class BrokenFile:
 class Catalogue:
     ops: Mapping[str, OpEntry] = field(default_factory=dict)
     broken: tuple[BrokenFile, ...] = ()
+
+    @cached_property
+    def aliases(self) -> Aliases:
+        """A name that is in use again is no alias. A built-in op does not count as such a use."""
+        taken = {op.name for op in self.ops.values() if not op.file.is_built_in}
+        ops = {old: op.name for op in self.ops.values() for old in op.aliases if old not in taken}
+        implementations = {
+            op.name: {
+                old: entry.name
+                for entry in op.implementations.values()
+                for old in entry.aliases
+                if old not in op.implementations
+            }
+            for op in self.ops.values()
+        }
+        return Aliases(ops, {op: names for op, names in implementations.items() if names})
+
+    def known_as(self, case: Case, former: Sequence[Case]) -> Case:
+        """A later revision's case under the names that this one has, less the params it lacks."""
+        found = [x for x in (case, *former) if self.implementation_of(x)]
+        if not found:
+            return case
+        own = next((x for x in found if not self.ops[x.op].file.is_built_in), found[0])
+        known = self.ops[own.op].known_params
+        kept = {name: x for name, x in case.params.values.items() if known is None or name in known}
+        return replace(own, params=Params(kept))
 
     def implementation_of(self, case: Case) -> ImplementationEntry | None:
         op = self.ops.get(case.op)

@@ -105,4 +105,5 @@ def by_case(comparisons: Iterable[Comparison]) -> dict[Case, list[Comparison]]:
 
 def nothing_was_compared(comparisons: Iterable[Comparison]) -> bool:
     """Whether no case was measured on both sides, so that no regression could have shown."""
-    return {row.verdict for row in comparisons} == {Verdict.INCOMPARABLE}
+    rows = list(comparisons)
+    return bool(rows) and all(x.interval is None or x.verdict is Verdict.INCOMPARABLE for x in rows)

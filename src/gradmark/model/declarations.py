@@ -27,6 +27,15 @@ def parse_addresses(keyword: str, given: Address | Iterable[Address]) -> tuple[A
     return addresses  # type: ignore[return-value]
 
 
+def parse_aliases(name: str, given: str | Iterable[str]) -> tuple[str, ...]:
+    aliases = (
+        tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+    )
+    if not all(isinstance(each, str) and each.strip() for each in aliases):
+        raise TypeError(f'aliases takes earlier names, such as ["old_name"], not {given!r}')
+    return tuple(each for each in aliases if each != name)
+
+
 def parse_dims(given: Iterable[str]) -> tuple[str, ...]:
     dims = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (None,)
     if not all(isinstance(name, str) and name.strip() for name in dims):

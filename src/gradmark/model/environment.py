@@ -41,9 +41,10 @@ class Environment(Mapping[str, str]):
     def compiler(self) -> str | None:
         return self.get("compiler")
 
-    def has_host_of(self, other: "Environment") -> bool:
-        """The same CPU and memory. The GPU is ignored, so a machine that lost one matches."""
-        return all(self.get(name) == other.get(name) for name in _HOST)
+    @property
+    def host(self) -> str:
+        """The CPU and memory. The GPU is left out, so that a machine that lost one matches."""
+        return ", ".join(self.get(name, "") for name in _HOST)
 
     def changes_since(self, old: "Environment") -> EnvironmentChanges:
         names = [name for name in {**old, **self} if old.get(name) != self.get(name)]
@@ -54,6 +55,10 @@ class Environment(Mapping[str, str]):
 
     def __or__(self, facts: Facts) -> "Environment":
         return Environment({**self._facts, **facts}) if facts else self
+
+    def __eq__(self, other: object) -> bool:
+        """Mapping's own would copy both."""
+        return self._facts == (other._facts if isinstance(other, Environment) else other)
 
     def __getitem__(self, name: str) -> str:
         return self._facts[name]

@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeVar, get_args
 from gradmark.model.declarations import (
     Address,
     parse_addresses,
+    parse_aliases,
     parse_dims,
     parse_domain,
     parse_tolerance,
@@ -40,6 +41,7 @@ class Implementation:
     # Not compared, so that an implementation can still be hashed.
     tolerance: Mapping[str, float] = field(default_factory=dict, compare=False)  # by dtype
     waive: Mapping[str, str] = field(default_factory=dict, compare=False)
+    aliases: tuple[str, ...] = ()
 
     def missing_packages(self) -> tuple[str, ...]:
         return tuple(name for name in self.requires if not _is_installed(name))
@@ -75,6 +77,7 @@ class Op:
         params: Example sets of params, one for each variant that should be checked.
         dims: A name for each size of the shape, for suites and reports.
         domain: For an argument, by position or keyword, the (low, high) that probes stay inside.
+        aliases: Its earlier names, whose history, baselines and alerts it takes over.
     """
 
     def __init__(
@@ -89,6 +92,7 @@ class Op:
         params: Mapping[str, Any] | Iterable[Mapping[str, Any]] = (),
         dims: Iterable[str] = (),
         domain: Mapping[Any, Iterable[float | None]] | None = None,
+        aliases: str | Iterable[str] = (),
     ) -> None:
         _require_name("an op", name)
         if gradient not in get_args(Contract):
@@ -102,6 +106,7 @@ class Op:
         self.constant = parse_addresses("constant", constant)
         self.dims = parse_dims(dims)
         self.domain = parse_domain(domain)
+        self.aliases = parse_aliases(name, aliases)
         try:
             self.shapes = tuple(tuple(int(size) for size in shape) for shape in shapes)
         except TypeError:
@@ -126,6 +131,7 @@ class Op:
         mutates: Address | Iterable[Address] = (),
         tolerance: float | Mapping[Any, float] | None = None,
         waive: Mapping[str, str] | None = None,
+        aliases: str | Iterable[str] = (),
     ) -> Callable[[AnyFunction], AnyFunction]:
         """Register the decorated function, and return it unchanged.
 
@@ -142,6 +148,7 @@ class Op:
             tolerance: For an approximation: the error that is allowed, as a share of the largest
                 true value. A dict gives one for each dtype that it names.
             waive: Probes whose findings are known and accepted, each with the reason.
+            aliases: Its earlier names, as for `Op`.
         """
         _require_name("an implementation", name)
 
@@ -159,6 +166,7 @@ class Op:
                 mutates=parse_addresses("mutates", mutates),
                 tolerance=parse_tolerance(tolerance),
                 waive=parse_waivers(waive),
+                aliases=parse_aliases(name, aliases),
             )
             return function
 

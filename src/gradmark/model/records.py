@@ -7,6 +7,7 @@ from datetime import datetime
 from enum import StrEnum
 from functools import cached_property
 
+from gradmark.model.aliases import Aliases
 from gradmark.model.case import Case
 from gradmark.model.environment import Environment
 from gradmark.model.metrics import METRICS, Phase
@@ -158,6 +159,8 @@ class RunHeader:
     shard: Shard | None = None
     dims: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # by op
     thresholds: Mapping[str, float] = field(default_factory=dict)  # the sweeps' own, by case id
+    branch: str | None = None  # empty outside git; None if it is not known
+    aliases: Aliases = field(default_factory=Aliases)  # as the ops declared them for this run
 
     def describing(self, cases: Sequence[Case]) -> "RunHeader":
         """With what comes with these cases, and is not stored in their rows."""

@@ -6,14 +6,17 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from gradmark.compare.comparator import Comparator
-from gradmark.model.alerts import Alert, Baseline
+from gradmark.model.alerts import Acceptance, Alert, Baseline, Scope
 from gradmark.model.case import Case
 from gradmark.model.comparisons import Verdict
 from gradmark.model.metrics import SIZES, TIMES
 from gradmark.model.records import RunHeader, Status
+from gradmark.nightly.baselines import undecided_row
 from gradmark.nightly.evidence import Evidence
 from gradmark.nightly.rules import RULES
 from gradmark.nightly.rules.context import RuleContext
+from gradmark.nightly.symptoms import is_covered
+from gradmark.store.alert_events import AcceptanceCleared, Cause, Moved
 from gradmark.store.alert_log import AlertLog
 
 MIN_CHANGE_TO_UPDATE = 1.25  # an open alert's size is rewritten when it has moved by this factor
@@ -24,65 +27,90 @@ class AlertUpdater:
         """`comparator` is for unpaired evidence."""
         self.log, self.tonight, self.comparator = log, tonight, comparator
         self.context = RuleContext(log, tonight, comparator)
-        self._moves: dict[Baseline, list[str]] = defaultdict(list)
+        self._moves: dict[tuple[Baseline, Cause], list[Scope]] = defaultdict(list)
 
     def update(self, by_case: Mapping[Case, Evidence]) -> None:
-        watched = {case: x for case, x in by_case.items() if not x.measurement.third_party}
-        for case, evidence in watched.items():
-            self._consider(case.id, evidence)
-        for alert in list(self.log.open.values()):
-            is_covered_tonight = alert.case in by_case or {*alert.suites} <= {*self.tonight.suites}
-            if is_covered_tonight and alert.case not in watched:
-                self.log.close(alert.id, "no longer watched")
-        for baseline, case_ids in self._moves.items():
-            self.log.set_baseline(baseline, case_ids)
+        watched = [each for each in by_case.values() if not each.measurement.third_party]
+        for evidence in watched:
+            self._restart_history(evidence)
+        self._write_moves()
+        skipped = [alert for alert in self.log.open.values() if alert.status is Status.SKIPPED]
+        for evidence in watched:
+            self._consider(self.context.scope_of(evidence), evidence)
+        for alert in skipped:
+            if alert.case in by_case and alert.id in self.log.open:
+                self._close_if_its_card_is_back(alert, by_case[alert.case])
+        self._write_moves()
 
-    def _consider(self, case_id: str, evidence: Evidence) -> None:
-        open_alert, status = self.log.open.get(case_id), evidence.measurement.status
+    def _write_moves(self) -> None:
+        for (baseline, cause), scopes in self._moves.items():
+            self.log.set_baseline(baseline, scopes, cause)
+        self._moves.clear()
+
+    def _restart_history(self, evidence: Evidence) -> None:
+        """Times on other inputs are another series."""
+        scope = self.context.scope_of(evidence)
+        old = self.log.baselines.get(scope)
+        if old and evidence.paired is not None and evidence.new_inputs != old.inputs:
+            new = replace(old, history_from=self.tonight.run_id, inputs=evidence.new_inputs)
+            self._moves[new, "night"].append(scope)
+
+    def _close_if_its_card_is_back(self, alert: Alert, evidence: Evidence) -> None:
+        """Without its card a machine has another label."""
+        is_here = alert.host in (None, evidence.series.runs[-1].environment.host)
+        is_here &= alert.branch in (None, self.tonight.branch or "") and alert.case.device != "cpu"
+        if is_here and evidence.measurement.status.is_correct:
+            self.log.close(alert, "fixed")
+
+    def _consider(self, scope: Scope, evidence: Evidence) -> None:
+        open_alert, status = self.log.open_in(scope), evidence.measurement.status
+        if open_alert and open_alert.has_left:
+            self.log.raise_alert(open_alert := replace(open_alert, has_left=False))
         if open_alert and open_alert.status is Status.SKIPPED:
-            evidence = replace(
-                evidence,
-                could_run=evidence.could_run or open_alert.machine == evidence.series.machine,
-            )
+            evidence = replace(evidence, could_run=True)
         alert, is_accepted = None, False
         for found in filter(None, (rule(evidence, self.context) for rule in RULES)):
-            if self.log.accepted.get(case_id) is not found.status:
+            if not is_covered(found, self.log.accepted.get(scope)):
                 alert = found
                 break
             is_accepted = True
         if alert:
-            self._raise(alert, open_alert)
+            self._raise(alert, open_alert or self._adopted(alert))
         elif open_alert and self._has_recovered(open_alert, evidence):
-            self.log.close(case_id, "fixed" if status.is_correct else f"now {status}")
+            self.log.close(open_alert, "fixed" if status.is_correct else f"now {status}")
         if status.is_correct:
-            if not is_accepted and case_id in self.log.accepted:
-                self.log.clear_acceptance(case_id)
-            self._move_baseline(case_id, evidence)
+            is_failing = is_accepted or (alert and not alert.status.is_correct)
+            if not is_failing and scope in self.log.accepted:
+                self.log.append(AcceptanceCleared(scope))
+            self._move_baseline(scope, evidence)
+
+    def _adopted(self, alert: Alert) -> Alert | None:
+        """Format 1 named no branch, so its alert is no news to any that has the regression."""
+        legacy = self.log.open_in(Scope(alert.case.id))
+        if legacy and legacy.machine == alert.machine:
+            self.log.append(Moved(legacy.scope, alert.scope, alert.case))
+        return self.log.open_in(alert.scope)
 
     def _raise(self, alert: Alert, open_alert: Alert | None) -> None:
-        if open_alert is None or (
-            alert.status != open_alert.status and not _both_timed(alert, open_alert)
-        ):
+        if open_alert is None or _is_another(alert, open_alert):
             self.log.raise_alert(alert)
         elif (new := alert.worst.interval) and (old := open_alert.worst.interval):
             has_moved = abs(math.log(new.ratio / old.ratio)) > math.log(MIN_CHANGE_TO_UPDATE)
             if has_moved or not {*open_alert.metrics} & {*alert.metrics}:
                 self.log.raise_alert(replace(open_alert, worst=alert.worst, metrics=alert.metrics))
+        elif not is_covered(alert, _as_accepted(open_alert)):
+            # Accepting it should cover tonight's fault, and a mute should not.
+            changed = replace(open_alert, worst=alert.worst, symptoms=alert.symptoms)
+            self.log.raise_alert(alert if open_alert.is_muted else changed)
 
     def _has_recovered(self, alert: Alert, evidence: Evidence) -> bool:
-        is_here = alert.machine == evidence.series.machine
         if not evidence.measurement.status.is_correct:
-            return is_here
-        was_skipped = alert.status is Status.SKIPPED
-        if (
-            not is_here
-            and not was_skipped
-            and (alert.bad, alert.dirty) == (self.tonight.commit, self.tonight.dirty)
-        ):
-            return False  # the same code passing on another machine is no fix
+            return not alert.status.is_correct  # a slowdown may be hidden behind the failure
         if not alert.status.is_correct or alert.worst.interval is None:
             return True
-        if alert.is_paired and evidence.paired is not None:
+        if alert.is_paired:
+            if evidence.paired is None:
+                return False
             peak = alert.worst.interval.ratio
             return all(
                 row.interval.ratio
@@ -94,16 +122,19 @@ class AlertUpdater:
                 and row.interval
                 if row.metric == alert.worst.metric or row.interval.low > 1
             )
+        baseline = self.log.baselines.get(alert.scope)
+        if baseline and baseline.history_from > alert.opened:
+            return False  # its inputs have changed, so tonight's figure says nothing of it
         now = float(evidence.series.values[alert.worst.metric][-1])
         halfway = math.sqrt((alert.worst.old or 0) * (alert.worst.new or 0))
-        return is_here and now <= max(halfway, alert.worst.old or 0)
+        return now <= max(halfway, alert.worst.old or 0)
 
-    def _move_baseline(self, case_id: str, evidence: Evidence) -> None:
-        run, old = self.tonight, self.log.baselines.get(case_id)
+    def _move_baseline(self, scope: Scope, evidence: Evidence) -> None:
+        run, old = self.tonight, self.log.baselines.get(scope)
         if old is None:
-            self._moves[Baseline(run.commit, run.run_id, run.run_id)].append(case_id)
+            self._moves[Baseline(run.commit, run.run_id, run.run_id), "first"].append(scope)
             return
-        if case_id in self.log.open or run.dirty or not run.commit or run.commit == old.commit:
+        if self.log.open_in(scope) or run.dirty or not run.commit or run.commit == old.commit:
             return
         rows = evidence.paired or ()
         has_gained = any(
@@ -113,11 +144,18 @@ class AlertUpdater:
             for row in rows
             if row.metric in TIMES and row.interval
         )
-        if evidence.baseline_is_lost or not old.commit:
-            self._moves[Baseline(run.commit, run.run_id, old.history_from)].append(case_id)
-        elif has_gained or (old.accepted_ratios and rows):
-            self._moves[replace(old, commit=run.commit, accepted_ratios=())].append(case_id)
+        is_decided = rows and not undecided_row(rows, self.comparator.thresholds)
+        if evidence.is_new or not old.commit:
+            self._moves[Baseline(run.commit, run.run_id, old.history_from), "night"].append(scope)
+        elif has_gained or (old.accepted_ratios and is_decided):
+            moved = Baseline(run.commit, old.paired_from, old.history_from)
+            self._moves[moved, "night"].append(scope)
 
 
-def _both_timed(first: Alert, second: Alert) -> bool:
-    return first.status.is_correct and second.status.is_correct
+def _is_another(first: Alert, second: Alert) -> bool:
+    are_both_timed = first.status.is_correct and second.status.is_correct
+    return first.status != second.status and not are_both_timed
+
+
+def _as_accepted(alert: Alert) -> Acceptance:
+    return Acceptance(alert.status, alert.symptoms, alert.worst.reason or "")

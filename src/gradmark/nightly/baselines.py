@@ -1,6 +1,6 @@
 """Pairs tonight's cases with their baselines."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -8,15 +8,18 @@ from gradmark.compare.checkouts import Checkouts, revision_label
 from gradmark.compare.comparator import Comparator, Thresholds
 from gradmark.compare.pairing import Pairing, comparator_for, pair
 from gradmark.model.case import Case
-from gradmark.model.comparisons import Comparison
+from gradmark.model.comparisons import Comparison, Verdict
 from gradmark.model.errors import GradmarkError
-from gradmark.model.records import Measurement, Run, Status
+from gradmark.model.records import Measurement, Run, Status, absent
+from gradmark.nightly.inheritance import Start
 from gradmark.project.git import GitError
 from gradmark.runner.dispatch import dispatch
 from gradmark.runner.plan import Plan
 from gradmark.runner.progress import ProgressBar, ShareDone
-from gradmark.store.alert_log import AlertLog
+from gradmark.stats.verdict import LOOKS
 from gradmark.workers.cluster import ClusterError, JobFailure
+
+MORE_BUDGET = 4  # times the usual, for a case that the usual leaves undecided
 
 
 @dataclass
@@ -24,70 +27,113 @@ class Pairings:
     rows: dict[Case, list[Comparison]] = field(default_factory=dict)  # empty for the same code
     could_run: set[Case] = field(default_factory=set)
     failures: dict[Case, Measurement] = field(default_factory=dict)  # of tonight's side
-    unpaired: set[Case] = field(default_factory=set)  # their baselines failed, perhaps for now
-    lost: set[Case] = field(default_factory=set)  # their baselines are gone for good
-    notices: list[str] = field(default_factory=list)
+    unpaired: dict[Case, str] = field(default_factory=dict)  # with the reason
+    new: set[Case] = field(default_factory=set)  # their baselines' commits do not have them
+    new_inputs: dict[Case, str] = field(default_factory=dict)  # digests, where those changed
 
-    def add(self, pairing: Pairing, baseline: str) -> None:
+    def add(self, pairing: Pairing, start: Start, machine: str) -> None:
         case, old = pairing.new.case, pairing.old
-        if pairing.new.status is Status.SKIPPED:  # it has moved to a machine that cannot run it
-            self.unpaired.add(case)
+        if pairing.machine != machine or pairing.new.status is Status.SKIPPED:
+            self.unpaired[case] = "the machine that measured it has left the cluster"
         elif not pairing.new.status.is_correct:
             self.failures[case] = pairing.new
         elif old.status.is_correct:
             self.rows[case] = pairing.comparisons
+            self.new_inputs |= {case: pairing.new_inputs} if pairing.new_inputs else {}
+        elif old == absent(case) or start.is_a_guess:
+            self.new.add(case)
         else:
-            (self.unpaired if old.status.is_failure else self.lost).add(case)
-            self.cannot_measure(str(case), baseline, f"{old.status}: {old.reason}")
+            shared = " on tonight's inputs" if pairing.new_inputs else ""
+            self.fail([case], start.baseline.commit, f"it is {old.status}{shared}: {old.reason}")
 
-    def cannot_measure(self, what: str, baseline: str, why: str) -> None:
-        cause = why.partition("\n")[0]
-        self.notices.append(f"History alone judged {what}; the baseline {baseline} fails: {cause}")
+    def fail(self, cases: Sequence[Case], commit: str | None, why: str) -> None:
+        cause = " ".join(why.split())[:600]
+        text = f"the baseline {revision_label(commit)} cannot be measured: {cause}"
+        self.unpaired |= dict.fromkeys(cases, text)
+
+
+Pairer = Callable[[Run, Mapping[Case, Start]], Pairings]
+
+
+def without_git(run: Run, starts: Mapping[Case, Start]) -> Pairings:
+    pairings = Pairings()
+    for case, start in starts.items():
+        if start.baseline.commit:
+            pairings.fail([case], start.baseline.commit, "the project is not in a git repository")
+    return pairings
 
 
 def pair_with_baselines(
-    checkouts: Checkouts, head: Plan, run: Run, log: AlertLog, bar: ProgressBar
+    checkouts: Checkouts, head: Plan, bar: ProgressBar, run: Run, starts: Mapping[Case, Start]
 ) -> Pairings:
     pairings = Pairings()
     by_commit: dict[str, list[Case]] = {}
-    for each in run.measurements:
-        baseline = log.baselines.get(each.case.id)
-        if baseline and baseline.commit and not each.third_party:
-            by_commit.setdefault(baseline.commit, []).append(each.case)
-    timed = {each.case for each in run.measurements if each.status.is_correct}
-    plain = comparator_for(head, len(timed))
-    accepted_ratios = {
-        case: dict(log.baselines[case.id].accepted_ratios) for x in by_commit.values() for case in x
+    for case, start in starts.items():
+        if start.baseline.commit:
+            by_commit.setdefault(start.baseline.commit, []).append(case)
+    machines = {
+        each.case: run.machine_of(each) for each in run.measurements if each.status.is_correct
     }
-    comparator = replace(plain, thresholds=partial(_widened, plain.thresholds, accepted_ratios))
+    head = replace(head, reviews=(), placement={case.point: x for case, x in machines.items()})
+    plain = comparator_for(head, len(machines))
     for commit, cases in by_commit.items():
         if commit == run.header.commit and not run.header.dirty:
             pairings.rows |= {case: [] for case in cases}
             continue
+        ratios = {
+            x: dict(starts[x].baseline.accepted_ratios)
+            for x in cases
+            if starts[x].baseline.accepted_ratios
+        }
+        comparator = replace(plain, thresholds=partial(_widened, plain.thresholds, ratios))
+        former = {x: names for x in cases if (names := _former(x, starts[x], head))}
         try:
             with checkouts.open(checkouts.repository.resolve(commit), head.fork_servers) as opened:
                 base = opened.with_cases(cases)
-                pairings.could_run |= {case for case in cases if not base.skip_result(case)}
-                groups = [[case] for case in cases if case in timed]
+                pairings.could_run |= {
+                    case
+                    for case in cases
+                    if not starts[case].is_a_guess
+                    and not base.skip_result(base.catalogue.known_as(case, former.get(case, ())))
+                }
+                groups = [[case] for case in cases if case in machines]
                 with bar(len(groups)) as progress:
-                    task = partial(_pair_one, comparator)
+                    task = partial(_pair_one, comparator, former)
                     for (case,), pairing in dispatch(task, [base, head], groups, progress):
                         if isinstance(pairing, JobFailure):
-                            pairings.unpaired.add(case)
-                            pairings.cannot_measure(
-                                str(case), revision_label(commit), pairing.reason
-                            )
+                            pairings.fail([case], commit, pairing.reason)
                         else:
-                            pairings.add(pairing, revision_label(commit))
+                            pairings.add(pairing, starts[case], machines[case])
         except ClusterError:
             raise
         except GradmarkError as error:
-            if not isinstance(error, GitError):
-                pairings.unpaired.update(cases)
-            elif not checkouts.repository.git.is_shallow():
-                pairings.lost.update(cases)
-            pairings.cannot_measure(f"{len(cases)} case(s)", revision_label(commit), str(error))
+            is_gone = isinstance(error, GitError) and str(error).endswith(f"{commit!r}")
+            why = "this clone lacks it, as after history is rewritten" if is_gone else str(error)
+            pairings.fail(cases, commit, head.project.scrubbed(why))
     return pairings
+
+
+def undecided_row(rows: Sequence[Comparison], thresholds: Thresholds) -> Comparison | None:
+    """The total time's, if it neither shows a regression nor rules one out."""
+    if any(row.verdict is Verdict.REGRESSED for row in rows):
+        return None
+    return next(
+        (
+            row
+            for row in rows
+            if (row.metric, row.verdict) == ("total_s", Verdict.INCONCLUSIVE)
+            and row.interval
+            and row.interval.high > 1 + thresholds(row.case, row.metric)
+        ),
+        None,
+    )
+
+
+def _former(case: Case, start: Start, head: Plan) -> list[Case]:
+    """The baseline remembers its names, so an alias may be removed."""
+    names = start.baseline.names
+    own = [replace(case, op=names[0], implementation=names[1])] if names else []
+    return [*own, *head.catalogue.aliases.former(case)]
 
 
 def _widened(
@@ -96,12 +142,20 @@ def _widened(
     case: Case,
     metric: str,
 ) -> float:
-    return (1 + thresholds(case, metric)) * accepted_ratios[case].get(metric, 1) - 1
+    return (1 + thresholds(case, metric)) * accepted_ratios.get(case, {}).get(metric, 1) - 1
 
 
 def _pair_one(
-    comparator: Comparator, plans: Sequence[Plan], cases: Sequence[Case], report: ShareDone
+    comparator: Comparator,
+    former: Mapping[Case, Sequence[Case]],
+    plans: Sequence[Plan],
+    cases: Sequence[Case],
+    report: ShareDone,
 ) -> Pairing:
     (base, head), (case,) = plans, cases
     report(0)
-    return pair(base, head, case, comparator)
+    measure = partial(pair, base, head, case, comparator, former=former.get(case, ()))
+    pairing = measure()
+    if undecided_row(pairing.comparisons, comparator.thresholds):
+        return measure(2 * LOOKS[-1], budget=MORE_BUDGET * head.settings.compare_budget)
+    return pairing

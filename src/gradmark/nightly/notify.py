@@ -8,12 +8,13 @@ from functools import partial
 from typing import Any
 
 from gradmark.model.errors import GradmarkError, Warn
-from gradmark.nightly.messages import Message, about_alerts, about_failure
+from gradmark.nightly.messages import Message, about_alerts
 from gradmark.store.alert_log import AlertLog
 from gradmark.system.extras import import_extra
 from gradmark.system.secrets import NOTIFY
 
 MAX_BODY = 20_000  # bytes; some services declare a limit in characters and enforce one in bytes
+MARKUP = 16  # characters that a service puts around the title
 
 
 @dataclass(frozen=True)
@@ -26,14 +27,23 @@ class _Destination:
         if self.service is None:
             return False
         apprise = import_extra("apprise", "notify")
-        # Apprise escapes the text for a Markdown service, after it has been fitted here.
-        share = 0.75 if self.service.notify_format == "markdown" else 1
-        message = compose(int(share * min(self.service.body_maxlen, MAX_BODY)))
+        message = self._fitted(compose, apprise.conversion.convert_between)
         try:
             sender = apprise.Apprise(self.service)
             return bool(sender.notify(message.body, message.title, "failure", body_format="text"))
         except Exception:  # its text may hold the URL
             return False
+
+    def _fitted(self, compose: Callable[[int], Message], convert: Callable[..., str]) -> Message:
+        """Apprise escapes the text for a Markdown or an HTML service, which makes it longer."""
+        target = self.service.resolve_format("text")
+        room = limit = min(self.service.body_maxlen, MAX_BODY)
+        while True:
+            message = compose(room)
+            sent = convert("text", target, f"{message.title}\n{message.body}")
+            if len(sent) + MARKUP <= limit or room < limit / 10:
+                return message
+            room = int(0.9 * room)
 
 
 def notify(urls: Sequence[str], log: AlertLog, warn: Warn) -> None:
@@ -46,9 +56,10 @@ def notify(urls: Sequence[str], log: AlertLog, warn: Warn) -> None:
                 warn(f"could not notify {destination.label}; the next nightly will try again")
 
 
-def notify_of_failure(urls: Sequence[str], reason: str, warn: Warn) -> None:
+def announce(urls: Sequence[str], compose: Callable[[int], Message], warn: Warn) -> None:
+    """What is no alert, and so is said on each night that it holds."""
     for destination in _destinations(urls, warn):
-        if not destination.send(partial(about_failure, reason)):
+        if not destination.send(compose):
             warn(f"could not notify {destination.label}")
 
 

@@ -37,8 +37,16 @@ class ProfileTarget:
     case: Case
 
     def folder(self, parent: Path) -> Path:
-        name = re.sub(r"[^\w=-]+", "-", self.label).strip("-")
+        name = _as_file_name(self.label)
         return parent / (name if len(name) <= 100 else f"{name[:60]}-{self.case.id}-{name[-28:]}")
+
+
+def is_trace_of(case: Case, folder: Path) -> bool:
+    return folder.name.startswith(_as_file_name(str(case))) or case.id in folder.name
+
+
+def _as_file_name(label: str) -> str:
+    return re.sub(r"[^\w=-]+", "-", label).strip("-")
 
 
 @dataclass(frozen=True)
@@ -70,8 +78,13 @@ def choose(
     else:
         plans, labels = [prepare(project, settings, stack.enter_context(ForkServerPool(1)))], [""]
     cases = [alert.case] if alert else _narrow_to(_cases(project, plans, options), 1 if base else 2)
+    former = plans[-1].catalogue.aliases.former
     return [
-        ProfileTarget(f"{case}{label}", plan.with_cases(cases), case)
+        ProfileTarget(
+            f"{case}{label}",
+            plan.with_cases(cases),
+            case if plan is plans[-1] else plan.catalogue.known_as(case, former(case)),
+        )
         for plan, label in zip(plans, labels, strict=True)
         for case in cases
     ]

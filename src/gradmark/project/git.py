@@ -1,6 +1,7 @@
 """What git knows of a project."""
 
 import os
+import re
 import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,10 +12,20 @@ from gradmark.system.text import last_lines
 
 ERROR_LINES_SHOWN = 20
 _OUTPUTS = (".html", ".md", ".xml", ".log", ".out")  # untracked, these are no change of code
+_BRANCHES = ("refs/heads", "refs/remotes")
+_SETTINGS = {
+    "GIT_OPTIONAL_LOCKS": "0",  # or even `git status` rewrites the user's index
+    "GIT_TERMINAL_PROMPT": "0",  # a partial clone may fetch
+    "LANGUAGE": "en",  # one of its messages is read
+}
 
 
 class GitError(GradmarkError):
     pass
+
+
+class NoRepositoryError(GitError):
+    """As opposed to a repository that git cannot or will not read."""
 
 
 @dataclass(frozen=True)
@@ -22,6 +33,7 @@ class Git:
     """Every git command that gradmark runs. None of them writes to the user's repository."""
 
     folder: Path
+    git_dir: Path | None = None  # for a submodule that is no longer checked out
 
     def top_level(self) -> Path:
         return Path(self._run("rev-parse", "--show-toplevel"))
@@ -35,6 +47,25 @@ class Git:
 
     def commit_named(self, revision: str) -> str:
         return self._run("rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}")
+
+    def current_branch(self) -> str | None:
+        return self._run("branch", "--show-current") or None
+
+    def branches(self, *conditions: str) -> list[str]:
+        """Local ones, and those of remotes without the remote's name."""
+        listed = self._run("for-each-ref", "--format=%(refname)", *conditions, *_BRANCHES)
+        names = (re.sub("^refs/(heads|remotes/[^/]+)/", "", each) for each in listed.splitlines())
+        return [name for name in dict.fromkeys(names) if name != "HEAD"]
+
+    def default_of_origin(self) -> str | None:
+        target = self._run("for-each-ref", "--format=%(symref)", "refs/remotes/origin/HEAD")
+        return target.removeprefix("refs/remotes/origin/") or None
+
+    def merge_base(self, first: str, second: str) -> str:
+        return self._run("merge-base", "--end-of-options", first, second)
+
+    def git_path(self, name: str) -> Path:
+        return self.folder / self._run("rev-parse", "--git-path", name)
 
     def subject(self, commit: str) -> str:
         return self._run("show", "--no-patch", "--no-show-signature", "--format=%s", commit)
@@ -58,50 +89,76 @@ class Git:
 
     def changes(self, excluded: Sequence[str]) -> list[str]:
         """The entries of `git status --porcelain` under the folder, less these pathspecs."""
-        entries = self._run("status", "--porcelain", "-z", "-uall", "--", ".", *excluded)
+        everything = ("--untracked-files=all", "--ignore-submodules=none")  # whatever is configured
+        entries = self._run("status", "--porcelain", "-z", *everything, "--", ".", *excluded)
         return list(filter(None, entries.split("\0")))
 
     def export(self, commit: str, target: Path, index: Path) -> None:
-        """Through an index of its own. `git archive` would leave out files marked export-ignore."""
-        private = {"GIT_INDEX_FILE": str(index)}
-        whole = ("-c", "core.sparseCheckout=false", "-c", "core.splitIndex=false")
-        self._run(*whole, "read-tree", commit, **private)
-        self._run(*whole, "checkout-index", "--all", f"--prefix={target}/", **private)
+        """Through an index and a work tree of its own, so that the commit's attributes apply.
+
+        `git archive` would leave out files marked export-ignore.
+        """
+        private = {
+            "GIT_DIR": str(self._repository),
+            "GIT_WORK_TREE": str(target),
+            "GIT_INDEX_FILE": str(index),
+        }
+        plain = [f"core.{name}=false" for name in ("sparseCheckout", "splitIndex", "fsmonitor")]
+        options = [word for setting in plain for word in ("-c", setting)]
+        Git(target)._run(
+            *options, "read-tree", "--reset", "-u", "--no-recurse-submodules", commit, **private
+        )
+
+    def submodule_names(self, commit: str) -> dict[str, str]:
+        """By path. A name stays the same when its submodule is moved."""
+        try:
+            listed = self._run("config", "-z", "--blob", f"{commit}:.gitmodules", "--list")
+        except GitError:  # it has none
+            return {}
+        found = (re.fullmatch(r"submodule\.(.*)\.path\n(.*)", x) for x in listed.split("\0"))
+        return {match[2]: match[1] for match in found if match}
 
     def submodules(self, commit: str) -> dict[str, str]:
         """Each one's commit, by its path."""
         entries = (x.partition("\t") for x in self._run("ls-tree", "-r", "-z", commit).split("\0"))
         return {name: mode.split()[-1] for mode, _, name in entries if mode.startswith("160000")}
 
+    @property
+    def _repository(self) -> Path:
+        return self.git_dir or Path(self._run("rev-parse", "--absolute-git-dir"))
+
     def _run(self, *arguments: str, **variables: str) -> str:
-        # Without this, even `git status` rewrites the user's index.
-        environment = os.environ | {"GIT_OPTIONAL_LOCKS": "0"} | variables
+        if self.git_dir:  # its own work tree may have gone
+            variables = {
+                "GIT_DIR": str(self.git_dir),
+                "GIT_WORK_TREE": str(self.folder),
+            } | variables
         try:
             done = subprocess.run(
                 ["git", *arguments],
                 cwd=self.folder,
-                env=environment,
+                env=os.environ | _SETTINGS | variables,
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
             )
         except FileNotFoundError:
-            raise GitError("git is not installed") from None
+            has_one = any((x / ".git").exists() for x in (self.folder, *self.folder.parents))
+            raise (GitError if has_one else NoRepositoryError)("git is not installed") from None
         if done.returncode:
             message = "\n".join(last_lines(done.stderr, ERROR_LINES_SHOWN))
-            raise GitError(f"git {arguments[0]}: {message}")
+            command = next(word for word in arguments if word[0] != "-" and "=" not in word)
+            kind = NoRepositoryError if "not a git repository (or any" in message else GitError
+            raise kind(f"git {command}: {message}")
         return os.fsdecode(done.stdout).removesuffix("\n")
 
 
-def commit_and_dirty(root: Path, store: Path) -> tuple[str | None, bool | None]:
-    """HEAD, and whether the project differs from it, stored runs, caches and reports aside."""
+def is_dirty(root: Path, store: Path) -> bool:
+    """Whether the project differs from HEAD, stored runs, caches and reports aside."""
     git, excluded = Git(root), [":(exclude,glob)**/__pycache__/**"]
     if store.resolve().is_relative_to(root) and store.resolve() != root:
         excluded.append(f":(exclude,literal){store.resolve().relative_to(root)}")
-    try:
-        commit, top = git.commit_named("HEAD"), git.top_level()
-        return commit, not all(_is_output(change, top) for change in git.changes(excluded))
-    except GitError:
-        return None, None
+    top = git.top_level()
+    return not all(_is_output(change, top) for change in git.changes(excluded))
 
 
 def _is_output(change: str, top: Path) -> bool:

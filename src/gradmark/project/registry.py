@@ -95,6 +95,7 @@ class Scanner:
                 implementation.missing_packages(),
                 implementation.third_party,
                 dict(implementation.waive),
+                implementation.aliases,
             )
             for name, implementation in op.implementations.items()
         }
@@ -108,4 +109,5 @@ class Scanner:
             None if takes_any else (reference_keywords | keyword_names(op.inputs)[0]) - {"shape"},
             implementations,
             op.dims,
+            op.aliases,
         )

@@ -10,8 +10,9 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from gradmark.model.commits import short_commit
 from gradmark.model.errors import GradmarkError
-from gradmark.project.git import Git, GitError
+from gradmark.project.git import Git, GitError, NoRepositoryError
 from gradmark.project.layout import Project
 from gradmark.project.sources import is_an_environment
 from gradmark.system.secrets import without_secrets
@@ -33,7 +34,7 @@ class Repository:
     def of(cls, project: Project) -> "Repository":
         try:
             top = Git(project.root).top_level()
-        except GitError as error:
+        except NoRepositoryError as error:
             raise GitError(f"revisions need a git repository ({error})") from None
         return cls(top, Git(project.root).prefix())
 
@@ -59,11 +60,21 @@ class Repository:
         with tempfile.TemporaryDirectory(prefix="gradmark-", ignore_cleanup_errors=True) as folder:
             copy = Path(folder).resolve() / "tree"
             if commit:
-                _export(self.top, commit, copy, Path(folder) / "index")
+                _export(self.git, commit, copy, Path(folder) / "index")
             else:
                 _snapshot(self.top, copy, store.resolve())
             (copy / self.prefix).mkdir(parents=True, exist_ok=True)
             yield Project(copy / self.prefix, copy_of=(self.top, copy))
+
+
+def use_ops_of(project: Project, copy: Project, store: Path) -> None:
+    """Put the working tree's op files in the place of a revision's."""
+    if not (project.root / "ops").is_dir():
+        raise GradmarkError("--ops-from worktree: the working tree has no folder ops/")
+    if (copy.root / "ops").is_symlink():
+        (copy.root / "ops").unlink()
+    shutil.rmtree(copy.root / "ops", ignore_errors=True)
+    _snapshot(project.root / "ops", copy.root / "ops", store.resolve())
 
 
 def build(project: Project, command: str, python: str, label: str) -> None:
@@ -84,13 +95,33 @@ def build(project: Project, command: str, python: str, label: str) -> None:
         raise RevisionBuildError(project.scrubbed("\n".join([summary, *lines])))
 
 
-def _export(top: Path, commit: str, target: Path, index: Path) -> None:
+def _export(git: Git, commit: str, target: Path, index: Path) -> None:
     target.mkdir(parents=True, exist_ok=True)
     index.unlink(missing_ok=True)
-    Git(top).export(commit, target, index)
-    for name, its_commit in Git(top).submodules(commit).items():
-        if (top / name / ".git").exists():
-            _export(top / name, its_commit, target / name, index)
+    git.export(commit, target, index)
+    submodules = git.submodules(commit)
+    then, now = (git.submodule_names(each) if submodules else {} for each in (commit, "HEAD"))
+    for path, its_commit in submodules.items():
+        name = then.get(path, path)
+        path_now = next((each for each in now if now[each] == name), path)
+        stored = git.git_path(f"modules/{name}")
+        if (git.folder / path_now / ".git").exists():
+            submodule = Git(git.folder / path_now)
+        elif path_now in git.submodules("HEAD") and not git.git_dir:
+            continue  # the working tree does without it too
+        elif stored.is_dir():
+            submodule = Git(target / path, stored)
+        else:
+            raise GitError(
+                f"{short_commit(commit)} has the submodule {path}, which this clone lacks"
+            )
+        try:
+            _export(submodule, its_commit, target / path, index)
+        except GitError as error:
+            raise GitError(
+                f"the submodule {path} of {short_commit(commit)} cannot be checked out; if it is "
+                f"shallow, run `git submodule foreach git fetch --unshallow` ({error})"
+            ) from None
 
 
 def _snapshot(top: Path, target: Path, store: Path) -> None:

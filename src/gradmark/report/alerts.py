@@ -2,10 +2,13 @@
 
 import shlex
 from collections.abc import Iterable, Sequence
+from datetime import datetime
+from typing import Any
 
 from gradmark.model.alerts import Alert
 from gradmark.model.commits import COMMAND_DIGITS, short_commit
 from gradmark.model.findings import REFERENCE
+from gradmark.model.nights import Unjudged
 from gradmark.model.records import Status
 from gradmark.report import units
 from gradmark.report.wording import change_lines
@@ -18,15 +21,48 @@ def grouped(alerts: Iterable[Alert]) -> list[list[Alert]]:
 
     def urgency(alert: Alert) -> tuple[object, ...]:
         rank = _FIRST.index(alert.status) if alert.status in _FIRST else len(_FIRST)
-        return rank, alert.status is Status.SKIPPED, alert.worst.urgency
+        return alert.is_muted, rank, alert.status is Status.SKIPPED, alert.worst.urgency
 
     groups: dict[object, list[Alert]] = {}
     for alert in sorted(alerts, key=urgency):
         kind = None if alert.status.is_correct else alert.status
-        groups.setdefault((alert.case.op, alert.case.implementation, kind, alert.bad), []).append(
-            alert
+        key = (
+            alert.case.op,
+            alert.case.implementation,
+            kind,
+            alert.bad,
+            alert.scope[1:],
+            alert.is_muted,
         )
+        groups.setdefault(key, []).append(alert)
     return list(groups.values())
+
+
+def alert_row(alert: Alert) -> dict[str, Any]:
+    """With the same keys for every alert."""
+    until = alert.muted_until.isoformat() if alert.muted_until and alert.is_muted else None
+    stored = {name: x for name, x in alert.to_json().items() if name not in ("host", "symptoms")}
+    state = {"branch": alert.branch, "has_left": alert.has_left, "muted_until": until}
+    return stored | alert.case.columns() | state
+
+
+def date_text(moment: datetime) -> str:
+    return f"{moment:%Y-%m-%d %H:%M} UTC".removesuffix(" 00:00 UTC")
+
+
+def place_of(alert: Alert) -> str:
+    return f"on {alert.machine}" + (f", branch {alert.branch}" if alert.branch else "")
+
+
+def state_of(alert: Alert) -> str:
+    """What is said before its size, if anything."""
+    states = []
+    if alert.muted_until:
+        date = date_text(alert.muted_until)
+        states.append(f"muted until {date}" if alert.is_muted else f"its mute ended on {date}")
+    if alert.has_left:
+        states.append("its case has left the suite; name it in `aliases`, or accept the alert")
+    return f"({'; '.join(states)}) " if states else ""
 
 
 def size_of(alert: Alert) -> str:
@@ -84,6 +120,25 @@ def commands_for(alert: Alert) -> dict[str, str]:
     return {name: shlex.join(["gradmark", *words]) for name, words in commands.items()}
 
 
+def remedy_for(unjudged: Unjudged) -> str:
+    if unjudged.lacks_baseline:
+        return "Fetch or mend the baseline, or start from this night with `gradmark alerts reset`."
+    return "Raise `compare_budget` or the sweep's `threshold`, or use a quieter machine."
+
+
 def heading_for_commands(group: Sequence[Alert]) -> str:
     """A group of several alerts gets the cause and the commands of its first."""
     return f"For {group[0].id}, the worst of these:"
+
+
+def unjudged_lines(unjudged: Sequence[Unjudged], most: int = 10) -> list[str]:
+    """One for each reason, and then the remedies."""
+    cases: dict[str, list[Unjudged]] = {}
+    for each in unjudged:
+        cases.setdefault(each.reason, []).append(each)
+    lines = []
+    for reason, (first, *others) in cases.items():
+        more = f" and {len(others):,} more" if others else ""
+        lines.append(f"Not judged: {first.case}{more}: {reason}")
+    lines[most:] = [f"Not judged: {len(lines) - most:,} more like these"] if lines[most:] else []
+    return [*lines, *dict.fromkeys(map(remedy_for, unjudged))]

@@ -3,9 +3,10 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from gradmark.model.alerts import Alert, NightNotes
+from gradmark.model.alerts import Alert
 from gradmark.model.case import Case
 from gradmark.model.environment import Environment, EnvironmentChanges
+from gradmark.model.nights import NightNotes
 from gradmark.model.records import Measurement, RunHeader, Winner
 
 

@@ -7,12 +7,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from gradmark.config.settings import Settings
-from gradmark.model.alerts import NightNotes
+from gradmark.model.alerts import Alert
 from gradmark.model.commits import short_commit
 from gradmark.model.comparisons import ComparisonSet
 from gradmark.model.environment import Environment
 from gradmark.model.errors import Warn
-from gradmark.model.records import RunHeader
+from gradmark.model.nights import NightNotes
+from gradmark.model.records import Run, RunHeader
 from gradmark.project.layout import Project
 from gradmark.report.contents import Report, Track
 from gradmark.report.html.page import to_html
@@ -23,7 +24,7 @@ from gradmark.store.alert_log import AlertLog
 from gradmark.store.night_notes import read_notes
 from gradmark.store.run_names import find_run
 from gradmark.store.runs import StoredRun, stored_runs
-from gradmark.store.series import read_series
+from gradmark.store.series import on_branch, read_series
 from gradmark.system.files import write_text, writing
 
 
@@ -31,18 +32,20 @@ def report_on_store(settings: Settings, root: Path, run_name: str, warn: Warn) -
     """One run, with the history that led to it."""
     runs = stored_runs(settings.store, warn)
     chosen = find_run(runs, run_name, root)
-    is_latest, runs = chosen is runs[-1], runs[: runs.index(chosen) + 1]
+    is_latest, branch = chosen is runs[-1], chosen.header.branch
+    runs = on_branch(runs[: runs.index(chosen) + 1], branch)
     run = chosen.read()
     header, measurements = run.header, run.measurements
     machines = {each.case: run.machine_of(each) for each in measurements}
     log = AlertLog(settings.store, warn)
-    notes, cases = read_notes(chosen.folder, warn), {each.case for each in measurements}
-    alerts = [x for x in log.open.values() if x.case in cases] if is_latest else notes.alerts
+    notes = read_notes(chosen.folder, warn)
+    alerts = _still_open(log, run, notes) if is_latest else notes.alerts
     notes = replace(notes, notices=(*notes.notices, *filter(None, [chosen.incomplete_reason])))
     before = [each.header for each in runs[:-1] if each.header.machine == header.machine][-1:]
     commit = f"commit {short_commit(header.commit)}" if header.commit else ""
     if commit and header.dirty:
         commit += " with changes"
+    commit += f" on {branch}" if branch else ""
     return Report(
         ", ".join(header.suites) or header.run_id,
         " · ".join(
@@ -55,7 +58,7 @@ def report_on_store(settings: Settings, root: Path, run_name: str, warn: Warn) -
         measurements,
         notes,
         alerts,
-        frozenset(log.accepted),
+        frozenset(x.case_id for x in log.accepted if not branch or x.branch in (None, branch)),
         Environment({"run": header.run_id, **run.environment}),
         header.environment.changes_since(before[0].environment) if before else {},
         [each.header for each in runs],
@@ -95,6 +98,19 @@ def append_summary(report: Report, path: str) -> None:
         summary.write(to_markdown(report) + "\n")
 
 
+def _still_open(log: AlertLog, run: Run, notes: NightNotes) -> list[Alert]:
+    """A night has its own. Any other run shows those of its cases on its branch."""
+    of_the_night = {alert.scope for alert in notes.alerts}
+    machines = {each.case: run.machine_of(each) for each in run.measurements}
+    return [
+        alert
+        for alert in log.open.values()
+        if alert.scope in of_the_night
+        or (alert.scope.is_legacy and alert.case in machines)
+        or (alert.branch == run.header.branch and machines.get(alert.case) == alert.machine)
+    ]
+
+
 def _command_for(header: RunHeader) -> str:
     method = header.environment.method
     return f"# measured by {method}" if method else shlex.join(["gradmark", "run", *header.suites])
@@ -104,7 +120,8 @@ def _tracks(runs: Sequence[StoredRun], log: AlertLog, warn: Warn) -> list[Track]
     position = {run.header.run_id: index for index, run in enumerate(runs)}
     raised: dict[object, list[int]] = {}
     for alert in log.raised.values():
-        raised.setdefault(alert.case, []).append(position.get(alert.opened, -1))
+        case = runs[-1].header.aliases.current(alert.case)
+        raised.setdefault(case, []).append(position.get(alert.opened, -1))
     tracks = []
     for series in read_series(runs, warn):
         if len(series.runs) > 1:

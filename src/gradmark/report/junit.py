@@ -1,29 +1,33 @@
 """A night as JUnit XML: one test for each case."""
 
 import re
-from collections.abc import Sequence
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from gradmark.model.alerts import Alert
-from gradmark.model.records import Run
-from gradmark.report.alerts import cause_of, commands_for, size_of
+from gradmark.model.nights import NightNotes
+from gradmark.model.records import Run, absent
+from gradmark.report.alerts import cause_of, commands_for, remedy_for, size_of, state_of
 
 _NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
-def junit_xml(run: Run, alerts: Sequence[Alert]) -> str:
-    alerted = {alert.case: alert for alert in alerts}
+def junit_xml(run: Run, notes: NightNotes) -> str:
+    alerted = {alert.case: alert for alert in notes.alerts}
+    unjudged = {each.case: each for each in notes.unjudged}
+    measured = {each.case: each for each in run.measurements}
     root = Element("testsuites")
-    suite = SubElement(root, "testsuite", name="gradmark", tests=str(len(run.measurements)))
-    for measurement in run.measurements:
-        case = measurement.case
+    suite = SubElement(root, "testsuite", name="gradmark", tests=str(len(measured | alerted)))
+    for case in measured | alerted:
+        measurement = measured.get(case) or absent(case)
         test = SubElement(suite, "testcase", classname=case.op)
         test.set("name", f"{case.implementation} {case.setting}")
         test.set("time", f"{measurement.median_s('total') or 0:.9f}")
         if alert := alerted.get(case):
-            tag = "error" if alert.status.is_failure else "failure"
+            tag = "skipped" if alert.is_muted else "error" if alert.status.is_failure else "failure"
             lines = [f"alert {alert.id}", cause_of(alert), *commands_for(alert).values()]
-            SubElement(test, tag, message=size_of(alert)).text = "\n".join(lines)
+            SubElement(test, tag, message=state_of(alert) + size_of(alert)).text = "\n".join(lines)
+        elif each := unjudged.get(case):
+            tag = "error" if each.fails_the_night else "skipped"
+            SubElement(test, tag, message=f"not judged: {each.reason}").text = remedy_for(each)
         elif not measurement.status.is_correct:
             SubElement(test, "skipped", message=f"{measurement.status}: {measurement.reason}")
     for tag, total in (("failure", "failures"), ("error", "errors"), ("skipped", "skipped")):

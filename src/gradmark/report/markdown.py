@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from gradmark.model.comparisons import by_case
 from gradmark.report import units
+from gradmark.report.alerts import unjudged_lines
 from gradmark.report.contents import Report
 from gradmark.report.overview import (
     ALL_WELL,
@@ -35,7 +36,8 @@ def to_markdown(report: Report) -> str:
     lines += [tally_statuses((each.status for each in report.measurements), "case") + "."]
     if report.notes.comparisons:
         lines[-1] += f" Compared, {tally_verdicts(report.notes.comparisons)}."
-    lines += [f"\n> {_text(notice)}" for notice in report.notes.notices[:5]]
+    notices = [*unjudged_lines(report.notes.unjudged, 5), *report.notes.notices[:5]]
+    lines += [f"\n> {_text(notice)}" for notice in notices]
     if changes := change_lines(report.environment_changes)[:12]:
         lines += ["", "The environment changed:", *(f"- {_text(line)}" for line in changes)]
     command = report.command.replace("\n", " ")[:2000]

@@ -9,16 +9,26 @@ from gradmark.model.comparisons import PROBES, STATUS, Verdict, by_case, nothing
 from gradmark.model.metrics import METRICS, Kind
 from gradmark.model.records import Measurement, Status, Winner
 from gradmark.report import units
-from gradmark.report.alerts import cause_of, commands_for, grouped, size_of
+from gradmark.report.alerts import cause_of, commands_for, grouped, remedy_for, size_of, state_of
 from gradmark.report.contents import Report
 from gradmark.report.wording import host_time
 from gradmark.stats.ranking import across_devices
 
 ALL_WELL = "Nothing needs attention"
 _WORSE = {Kind.TIME: "slower", Kind.MEMORY: "more memory", Kind.ERROR: "less accurate"}
-_NEW_FINDING = "with a new finding"
+_NEW_FINDING, _NOT_JUDGED, MUTED = "with a new finding", "not judged", "muted"
 # The worst first.
-_LABELS = ("wrong", "crashed", "timeout", "error", _NEW_FINDING, *_WORSE.values(), "missing")
+_LABELS = (
+    "wrong",
+    "crashed",
+    "timeout",
+    "error",
+    _NEW_FINDING,
+    *_WORSE.values(),
+    "missing",
+    _NOT_JUDGED,
+    MUTED,
+)
 
 
 @dataclass(frozen=True)
@@ -35,10 +45,13 @@ def concerns(report: Report) -> list[Concern]:
     """One for each case, worst first. Third-party and accepted failures are left out."""
     found: dict[Case, Concern] = {}
     for alert in (alert for group in grouped(report.alerts) for alert in group):
-        label = _label(alert.worst.metric, alert.status)
-        text = size_of(alert).removeprefix(f"{alert.status}: ")
+        label = MUTED if alert.is_muted else _label(alert.worst.metric, alert.status)
+        text = state_of(alert) + size_of(alert).removeprefix(f"{alert.status}: ")
         commands = tuple(commands_for(alert).items())
         found[alert.case] = Concern(label, alert.case, text, cause_of(alert), alert.id, commands)
+    for unjudged in report.notes.unjudged:
+        concern = Concern(_NOT_JUDGED, unjudged.case, unjudged.reason, remedy_for(unjudged))
+        found.setdefault(unjudged.case, concern)
     for each in report.measurements:
         is_bad = each.status is Status.WRONG or each.status.is_failure
         if is_bad and not each.third_party and each.case.id not in report.accepted:
@@ -58,6 +71,7 @@ def concerns(report: Report) -> list[Concern]:
 
 
 def headline(report: Report, found: list[Concern]) -> str:
+    found = [concern for concern in found if concern.label != MUTED]
     if found:
         counts = Counter(concern.label for concern in found)
         verb = "needs" if len(found) == 1 else "need"

@@ -48,6 +48,7 @@ def dispatch(
         Job(
             RemoteTask(_SESSION, task, projects, settings, group),
             device_kind(group[0].device) == "cuda",
+            plans[-1].placement.get(group[0].point),
         )
         for group in groups
     ]

@@ -16,6 +16,7 @@ from gradmark.model.findings import REFERENCE, Review, review_key
 from gradmark.model.records import Measurement, Status, absent
 from gradmark.project.layout import Project
 from gradmark.project.sources import ProjectArchive, code_digest, pack
+from gradmark.system.caches import numba_cache
 from gradmark.system.hardware import has_glibc, memory_bytes, usable_cpus
 from gradmark.workers.cluster import Cluster
 from gradmark.workers.parent.case_runner import CaseRunner, WorkerCaseRunner
@@ -38,6 +39,7 @@ class Plan:
     reviews: tuple[Review, ...] = ()  # what the probes found, where they have run
     cluster: Cluster | None = None  # where its cases are measured, if not here
     archive: ProjectArchive | None = None  # the project, packed for the cluster
+    placement: Mapping[Case, str] = field(default_factory=dict)  # a cluster's machine, by point
 
     def with_suites(self, suites: list[Suite], selection: Selection) -> "Plan":
         plan = self.with_cases(selection.apply(expand(suites, self.catalogue)))
@@ -127,11 +129,12 @@ class Plan:
     @property
     def _numba_cache(self) -> Path | None:
         """Numba notices no change outside a kernel's own file. A revision's copy starts empty."""
-        folder = self.project.root / "__pycache__"
-        return None if self.project.copy_of else folder / f"numba-{self.source_digest()}"
+        return (
+            None if self.project.copy_of else numba_cache(self.project.root, self.source_digest())
+        )
 
-    def case_runner(self, case: Case) -> CaseRunner:
-        spec = self.case_spec(case)
+    def case_runner(self, case: Case, saved_inputs: Path | None = None) -> CaseRunner:
+        spec = replace(self.case_spec(case), saved_inputs=saved_inputs)
         return WorkerCaseRunner(
             self.fork_servers, spec, self.settings.timeout, self.is_third_party(case)
         )

@@ -39,7 +39,8 @@ class RemoteTask:
     settings: Settings
     cases: Sequence[Case]
 
-    def __call__(self) -> Any:
+    def __call__(self) -> tuple[str, Any]:
+        """This machine's label, and the result."""
         # Other workers and other runs on this machine wait here.
         machine = FileLock(Path(tempfile.gettempdir(), f"gradmark-{os.getuid()}.lock"))
         with machine, _workspace_for(self.session, self.settings) as workspace:
@@ -47,9 +48,11 @@ class RemoteTask:
             for archive, reviews in self.projects:
                 plan = workspace.plan_for(archive)
                 if isinstance(plan, JobFailure):
-                    return plan
+                    return "", plan
                 plans.append(replace(plan.with_cases(self.cases), reviews=reviews))
-            return self.task(plans, self.cases, lambda share: None)
+            return plans[0].environment.history_label, self.task(
+                plans, self.cases, lambda share: None
+            )
 
 
 class _Workspace:

@@ -8,10 +8,9 @@ from gradmark.config.filters import Selection
 from gradmark.config.suites import Suite
 from gradmark.model.errors import GradmarkError, Warn
 from gradmark.model.records import RunHeader, Shard
-from gradmark.project.git import commit_and_dirty
 from gradmark.runner.plan import Plan
 from gradmark.runner.shards import take_shard
-from gradmark.store.new_header import new_header
+from gradmark.store.new_header import head_if_readable, new_header
 from gradmark.store.run_writer import RunWriter, planned_cases
 from gradmark.store.runs import StoredRun, stored_runs
 
@@ -29,17 +28,19 @@ class RunOptions:
         return (has_suites or not self.are_named) and self.shard in (None, share)
 
 
-def planned(plan: Plan, options: RunOptions) -> tuple[Plan, RunHeader]:
+def planned(
+    plan: Plan, options: RunOptions, warn: Warn = lambda text: None
+) -> tuple[Plan, RunHeader]:
     plan = plan.with_suites(options.suites, options.selection)
-    header = _header_now(plan)
+    header = _header_now(plan, warn)
     if options.shard is None:
         return plan, header
     cases, shard = take_shard(plan.cases, options.shard, header.commit)
     return replace(plan, cases=tuple(cases)), replace(header, shard=shard)
 
 
-def start(plan: Plan, options: RunOptions) -> tuple[Plan, RunWriter]:
-    plan, header = planned(plan, options)
+def start(plan: Plan, options: RunOptions, warn: Warn) -> tuple[Plan, RunWriter]:
+    plan, header = planned(plan, options, warn)
     return plan, RunWriter.create(plan.settings.store, header, plan.cases)
 
 
@@ -47,7 +48,7 @@ def resume(plan: Plan, options: RunOptions, warn: Warn) -> tuple[Plan, RunWriter
     """A kill may also come before a run's first write, or after its last. Neither is an error."""
     if last := _run_to_resume(plan, options, warn):
         same = replace(plan.with_cases(planned_cases(last)), suites=last.header.suites)
-        change = _change_since(last.header, _header_now(same))
+        change = _change_since(last.header, _header_now(same, warn))
         if change and not last.is_finished:
             raise GradmarkError(
                 f"cannot resume run {last.header.run_id}: {change}. What it has measured "
@@ -59,7 +60,7 @@ def resume(plan: Plan, options: RunOptions, warn: Warn) -> tuple[Plan, RunWriter
             warn(f"run {last.header.run_id} is already complete, so nothing was measured again")
             return same, last
     warn("there is no unfinished run to resume, so this is a new one")
-    return start(plan, options)
+    return start(plan, options, warn)
 
 
 def _run_to_resume(plan: Plan, options: RunOptions, warn: Warn) -> StoredRun | None:
@@ -76,11 +77,10 @@ def _run_to_resume(plan: Plan, options: RunOptions, warn: Warn) -> StoredRun | N
     return runs[0] if is_whole else None
 
 
-def _header_now(plan: Plan) -> RunHeader:
-    header = new_header(
-        plan.suites, plan.environment, *commit_and_dirty(plan.project.root, plan.settings.store)
-    )
-    return replace(header, source_digest=plan.source_digest())
+def _header_now(plan: Plan, warn: Warn) -> RunHeader:
+    head = head_if_readable(plan.project, plan.settings.store, plan.settings.default_branch, warn)
+    header = new_header(plan.suites, plan.environment, head)
+    return replace(header, source_digest=plan.source_digest(), aliases=plan.catalogue.aliases)
 
 
 def _resumable(plan: Plan, warn: Warn) -> Sequence[StoredRun]:

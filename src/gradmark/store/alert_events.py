@@ -1,11 +1,16 @@
 """The events of the alert file, and their stored form."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, assert_never
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Any, Literal, assert_never
 
-from gradmark.model.alerts import Alert, Baseline
+from gradmark.model.alerts import Alert, Baseline, Scope, Symptoms, symptoms_from_json
+from gradmark.model.case import Case
 from gradmark.model.records import Status
+
+# Why a baseline was set. In merged stores, only a person's outranks what is already there.
+Cause = Literal["first", "night", "person"]
 
 
 @dataclass(frozen=True)
@@ -16,70 +21,128 @@ class Raised:
 
 @dataclass(frozen=True)
 class Closed:
-    case_id: str
+    scope: Scope
     why: str
+    opened: str | None = None  # which alert is meant, since a merged store may hold a later one
 
 
 @dataclass(frozen=True)
 class Accepted:
-    case_id: str
+    scope: Scope
     status: Status
     note: str
+    opened: str | None = None
+    symptoms: Symptoms = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class AcceptanceCleared:
     """The failure that was accepted has been fixed, so the next one raises an alert."""
 
-    case_id: str
+    scope: Scope
+
+
+@dataclass(frozen=True)
+class Muted:
+    scope: Scope
+    until: datetime
+    note: str
+    opened: str
+
+
+@dataclass(frozen=True)
+class Moved:
+    """A renamed case takes over what it had, or a branch what format 1 kept for the case."""
+
+    source: Scope
+    target: Scope
+    case: Case
 
 
 @dataclass(frozen=True)
 class BaselineSet:
     baseline: Baseline
     case_ids: tuple[str, ...]
+    machine: str | None = None
+    branch: str | None = None
+    cause: Cause = "person"
 
 
 @dataclass(frozen=True)
 class Delivery:
     destination: str
-    alert_keys: tuple[str, ...]
+    news: tuple[str, ...]
     succeeded: bool
 
 
-Event = Raised | Closed | Accepted | AcceptanceCleared | BaselineSet | Delivery
+Event = Raised | Closed | Accepted | AcceptanceCleared | Muted | Moved | BaselineSet | Delivery
 
 
 def event_to_json(event: Event) -> dict[str, Any]:
     match event:
         case Raised(alert, is_update):
             return {"event": "update" if is_update else "open", **alert.to_json()}
-        case Closed(case_id, why):
-            return {"event": "close", "id": case_id, "why": why}
-        case Accepted(case_id, status, note):
-            return {"event": "accept", "id": case_id, "status": status, "note": note}
-        case AcceptanceCleared(case_id):
-            return {"event": "mended", "id": case_id}
-        case BaselineSet(baseline, case_ids):
-            return {"event": "baseline", **baseline.to_json(), "ids": case_ids}
-        case Delivery(destination, keys, succeeded):
-            return {"event": "sent" if succeeded else "unsent", "to": destination, "alerts": keys}
+        case Closed(scope, why, opened):
+            return {"event": "close", **_scope(scope), "why": why, **_given(opened=opened)}
+        case Accepted(scope, status, note, opened, symptoms):
+            more = _given(opened=opened, symptoms=symptoms)
+            return {"event": "accept", **_scope(scope), "status": status, "note": note, **more}
+        case AcceptanceCleared(scope):
+            return {"event": "mended", **_scope(scope)}
+        case Muted(scope, until, note, opened):
+            more = {"until": until.isoformat(), "note": note, "opened": opened}
+            return {"event": "mute", **_scope(scope), **more}
+        case Moved(source, target, case):
+            return {
+                "event": "move",
+                **_scope(target),
+                "from": _scope(source),
+                "case": case.to_json(),
+            }
+        case BaselineSet(baseline, case_ids, machine, branch, cause):
+            more = {} if branch is None else {"machine": machine, "branch": branch, "cause": cause}
+            return {"event": "baseline", **baseline.to_json(), "ids": case_ids, **more}
+        case Delivery(destination, news, succeeded):
+            return {"event": "sent" if succeeded else "unsent", "to": destination, "alerts": news}
     assert_never(event)
 
 
-def event_from_json(stored: Mapping[str, Any]) -> Event:
-    fields = dict(stored)
-    match kind := fields.pop("event"):
+def event_from_json(fields: Mapping[str, Any]) -> Event:
+    note, opened = fields.get("note", ""), fields.get("opened")
+    match kind := fields["event"]:
         case "open" | "update":
             return Raised(Alert.from_json(fields), kind == "update")
         case "close":
-            return Closed(fields["id"], fields.get("why", ""))
+            return Closed(_scope_in(fields), fields.get("why", ""), opened)
         case "accept":
-            return Accepted(fields["id"], Status(fields["status"]), fields.get("note", ""))
+            status, symptoms = Status(fields["status"]), symptoms_from_json(fields)
+            return Accepted(_scope_in(fields), status, note, opened, symptoms)
         case "mended":
-            return AcceptanceCleared(fields["id"])
+            return AcceptanceCleared(_scope_in(fields))
+        case "mute":
+            until = datetime.fromisoformat(fields["until"]).astimezone(UTC)
+            return Muted(_scope_in(fields), until, note, fields["opened"])
+        case "move":
+            return Moved(
+                _scope_in(fields["from"]), _scope_in(fields), Case.from_json(fields["case"])
+            )
         case "baseline":
-            return BaselineSet(Baseline.from_json(fields), tuple(fields["ids"]))
+            place = fields.get("machine"), fields.get("branch")
+            cause = fields.get("cause", "person")
+            return BaselineSet(Baseline.from_json(fields), tuple(fields["ids"]), *place, cause)
         case "sent" | "unsent":
             return Delivery(fields["to"], tuple(fields["alerts"]), kind == "sent")
     raise ValueError(f"unknown event {kind!r}")
+
+
+def _scope(scope: Scope) -> dict[str, Any]:
+    place = {} if scope.is_legacy else {"machine": scope.machine, "branch": scope.branch}
+    return {"id": scope.case_id, **place}
+
+
+def _scope_in(fields: Mapping[str, Any]) -> Scope:
+    return Scope(fields["id"], fields.get("machine"), fields.get("branch"))
+
+
+def _given(**fields: object) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value}

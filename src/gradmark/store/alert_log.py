@@ -6,18 +6,16 @@ Events are applied in the order of their times, so two copies merge by joining t
 import json
 import os
 from collections.abc import Iterable
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import assert_never
 
-from gradmark.model.alerts import Alert, Baseline
+from gradmark.model.alerts import Alert, Baseline, Scope
 from gradmark.model.axes import NEWEST_FORMAT
 from gradmark.model.errors import GradmarkError, NewerFormatError, Warn
-from gradmark.model.records import Status
 from gradmark.store.alert_events import (
-    AcceptanceCleared,
-    Accepted,
     BaselineSet,
+    Cause,
     Closed,
     Delivery,
     Event,
@@ -25,74 +23,44 @@ from gradmark.store.alert_events import (
     event_from_json,
     event_to_json,
 )
+from gradmark.store.alert_state import AlertState
 
 FILE = "alerts.jsonl"
-_MALFORMED = (KeyError, TypeError, ValueError, AttributeError, RecursionError)
+_MALFORMED = (KeyError, TypeError, ValueError, AttributeError, IndexError, RecursionError)
 _MERGE_MARKERS = (b"<<<<<<<", b"=======", b">>>>>>>", b"|||||||")
 
 
-class AlertLog:
+class AlertLog(AlertState):
     def __init__(self, store: Path, warn: Warn) -> None:
+        super().__init__()
         self._path = store / FILE
-        self.open: dict[str, Alert] = {}  # by id, as are the next two
-        self.accepted: dict[str, Status] = {}  # failures that are known, and raise no alert
-        self.baselines: dict[str, Baseline] = {}
-        self.raised: dict[str, Alert] = {}  # every alert there has been, by key
-        self._failed_to_send: dict[str, set[str]] = {}  # keys, by destination
-        self._sent: dict[str, set[str]] = {}
         for number, event in self._read(warn):
             try:
-                self._apply(event)
+                self.apply(event)
             except TypeError:  # such as a list in place of an id
                 warn(self._not_an_event(number))
 
     def raise_alert(self, alert: Alert) -> None:
-        self._append(Raised(alert, alert.key in self.raised), alert.case.store_format)
+        old = self.open_in(alert.scope)
+        if old is None and alert.id in self.open:
+            alert = replace(alert, own_id=alert.long_id)
+        alert = replace(alert, own_id=old.own_id) if old else alert
+        self.append(Raised(alert, old is not None and old.opened == alert.opened))
 
-    def close(self, case_id: str, why: str) -> None:
-        self._append(Closed(case_id, why))
+    def close(self, alert: Alert, why: str) -> None:
+        self.append(Closed(alert.scope, why, alert.opened))
 
-    def accept(self, alert: Alert, note: str) -> None:
-        self._append(Accepted(alert.id, alert.status, note))
-
-    def clear_acceptance(self, case_id: str) -> None:
-        self._append(AcceptanceCleared(case_id))
-
-    def set_baseline(self, baseline: Baseline, case_ids: Iterable[str]) -> None:
-        self._append(BaselineSet(baseline, tuple(sorted(case_ids))))
-
-    def unsent_alerts(self, destination: str) -> list[Alert]:
-        """The open alerts that it has not been sent, and any whose sending failed."""
-        keys = {alert.key for alert in self.open.values()} | self._failed_to_send.get(
-            destination, set()
-        )
-        unsent = keys - self._sent.get(destination, set())
-        return [alert for key, alert in self.raised.items() if key in unsent]
+    def set_baseline(self, baseline: Baseline, scopes: Iterable[Scope], cause: Cause) -> None:
+        by_place: dict[tuple[str | None, str | None], list[str]] = {}
+        for scope in scopes:
+            by_place.setdefault((scope.machine, scope.branch), []).append(scope.case_id)
+        for place, case_ids in by_place.items():
+            self.append(BaselineSet(baseline, tuple(sorted(case_ids)), *place, cause))
 
     def record_delivery(self, destination: str, alerts: Iterable[Alert], succeeded: bool) -> None:
-        keys = tuple(alert.key for alert in alerts)
-        if succeeded or not self._failed_to_send.get(destination, set()).issuperset(keys):
-            self._append(Delivery(destination, keys, succeeded))
-
-    def _apply(self, event: Event) -> None:
-        match event:
-            case Raised(alert):
-                self.open[alert.id] = self.raised[alert.key] = alert
-            case Closed(case_id):
-                self.open.pop(case_id, None)
-            case Accepted(case_id, status):
-                self.open.pop(case_id, None)
-                if not status.is_correct:
-                    self.accepted[case_id] = status
-            case AcceptanceCleared(case_id):
-                self.accepted.pop(case_id, None)
-            case BaselineSet(baseline, case_ids):
-                self.baselines |= dict.fromkeys(case_ids, baseline)
-            case Delivery(destination, keys, succeeded):
-                deliveries = self._sent if succeeded else self._failed_to_send
-                deliveries.setdefault(destination, set()).update(keys)
-            case _:
-                assert_never(event)
+        news = tuple(alert.news for alert in alerts)
+        if succeeded or not self._failed_to_send[destination].issuperset(news):
+            self.append(Delivery(destination, news, succeeded))
 
     def _read(self, warn: Warn) -> list[tuple[int, Event]]:
         """Each event with its line number, oldest first."""
@@ -119,9 +87,9 @@ class AlertLog:
     def _not_an_event(self, number: int) -> str:
         return f"{self._path}: line {number} is not an event, and was left out"
 
-    def _append(self, event: Event, version: int = 1) -> None:
+    def append(self, event: Event) -> None:
         time = datetime.now(UTC).isoformat(timespec="microseconds")
-        line = json.dumps({"time": time, **event_to_json(event), "version": version})
+        line = json.dumps({"time": time, **event_to_json(event), "version": NEWEST_FORMAT})
         try:
             if not (attributes := self._path.with_name(".gitattributes")).exists():
                 attributes.write_text(f"{FILE} merge=union\n")
@@ -134,4 +102,4 @@ class AlertLog:
                 os.fsync(file.fileno())
         except OSError as error:
             raise GradmarkError(f"cannot write to {self._path}: {error.strerror}") from None
-        self._apply(event)
+        self.apply(event)

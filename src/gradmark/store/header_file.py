@@ -7,6 +7,7 @@ from typing import Annotated
 
 from pydantic import BaseModel, Field
 
+from gradmark.model.aliases import Aliases
 from gradmark.model.axes import NEWEST_FORMAT
 from gradmark.model.environment import Environment
 from gradmark.model.errors import GradmarkError
@@ -33,6 +34,9 @@ class _StoredHeader(BaseModel):
     shard: _StoredShard | None = None
     dims: dict[str, tuple[str, ...]] = {}
     thresholds: dict[str, Annotated[float, Field(gt=0)]] = {}
+    branch: str | None = None
+    op_aliases: dict[str, str] = {}
+    implementation_aliases: dict[str, dict[str, str]] = {}
 
 
 def header_text(header: RunHeader, format_version: int) -> str:
@@ -48,7 +52,13 @@ def header_text(header: RunHeader, format_version: int) -> str:
         "code": header.source_digest,
         "shard": shard and {"index": shard.index, "count": shard.count, "key": shard.key},
     }
-    extras = {"dims": header.dims, "thresholds": header.thresholds}
+    fields |= {} if header.branch is None else {"branch": header.branch}
+    extras = {
+        "dims": header.dims,
+        "thresholds": header.thresholds,
+        "op_aliases": header.aliases.ops,
+        "implementation_aliases": header.aliases.implementations,
+    }
     fields |= {name: value for name, value in extras.items() if value}
     return json.dumps(fields, indent=2) + "\n"
 
@@ -74,4 +84,6 @@ def read_header(folder: Path) -> RunHeader:
             shard=Shard(shard.index, shard.count, shard.key) if shard else None,
             dims=stored.dims,
             thresholds=stored.thresholds,
+            branch=stored.branch,
+            aliases=Aliases(stored.op_aliases, stored.implementation_aliases),
         )

@@ -1,12 +1,13 @@
 """Keeps two processes from changing one store's alerts at once."""
 
+import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from gradmark.model.errors import Warn
+from gradmark.model.errors import GradmarkError, Warn
 from gradmark.system.files import writing
 
 
@@ -21,6 +22,13 @@ def lock_store(store: Path, warn: Warn) -> Iterator[None]:
         except Timeout:
             warn(f"waiting for another nightly on {store}")
             lock.acquire()
+        except OSError as error:
+            if error.errno != errno.ENOLCK:
+                raise
+            raise GradmarkError(
+                f"cannot lock {lock.lock_file}: {error.strerror}. On NFS, start the lock service "
+                "(rpc.statd) or mount with NFS 4; or keep the store on a local disk, and merge it"
+            ) from None
     try:
         yield
     finally:

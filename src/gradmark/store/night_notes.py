@@ -3,8 +3,8 @@
 import json
 from pathlib import Path
 
-from gradmark.model.alerts import NightNotes
 from gradmark.model.errors import GradmarkError, Warn
+from gradmark.model.nights import NightNotes
 from gradmark.store.damage import reading
 from gradmark.system.files import write_whole, writing
 

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from gradmark.model.aliases import Aliases
 from gradmark.model.case import FIELDS, Case
 from gradmark.model.errors import GradmarkError, Warn
 from gradmark.model.metrics import REPORTED
@@ -33,7 +34,13 @@ class Series:
         return Series(self.case, self.machine, self.runs[first:], values)
 
 
+def on_branch(runs: Sequence[StoredRun], branch: str | None) -> list[StoredRun]:
+    """Also the runs that name none, such as imported ones."""
+    return [run for run in runs if not branch or run.header.branch in (None, "", branch)]
+
+
 def read_series(runs: Sequence[StoredRun], warn: Warn) -> list[Series]:
+    """Under the names that the ops had in the latest run."""
     tables, places = [], []
     headers: list[RunHeader] = []  # one for each machine of each run
     for run in runs:
@@ -49,6 +56,8 @@ def read_series(runs: Sequence[StoredRun], warn: Warn) -> list[Series]:
     if not any(tables):
         return []
     table, header_of_row = pa.concat_tables(tables).combine_chunks(), np.concatenate(places)
+    own_runs = (run.header for run in reversed(runs) if run.header.environment.method is None)
+    table = _renamed(table, next((header.aliases for header in own_runs), Aliases()))
     groups = _rows_by_series(table, pa.array([x.machine for x in headers]), header_of_row)
     identities = table.select(FIELDS).take([rows[0] for rows in groups]).to_pylist()
     columns = {
@@ -77,6 +86,20 @@ def headers_by_row(run: StoredRun, table: pa.Table) -> tuple[list[RunHeader], ND
             for text in texts.dictionary.to_pylist()
         ]
     return headers, texts.indices.to_numpy()
+
+
+def _renamed(table: pa.Table, aliases: Aliases) -> pa.Table:
+    def with_column(name: str, is_renamed: pa.Array, new: str) -> pa.Table:
+        column = pc.if_else(is_renamed, new, table[name])
+        return table.set_column(table.schema.get_field_index(name), name, column)
+
+    for old, new in aliases.ops.items():
+        table = with_column("op", pc.equal(table["op"], old), new)
+    for op, names in aliases.implementations.items():
+        for old, new in names.items():
+            is_renamed = pc.and_(pc.equal(table["op"], op), pc.equal(table["implementation"], old))
+            table = with_column("implementation", is_renamed, new)
+    return table
 
 
 def _rows_by_series(

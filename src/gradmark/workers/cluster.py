@@ -8,7 +8,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Self
 
@@ -30,6 +30,7 @@ class ClusterError(GradmarkError):
 class Job:
     call: Callable[[], object]  # pickled, and called on a worker
     needs_gpu: bool
+    machine: str | None = None  # the label that it should run on, while a worker has that
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ class _DaskWorker:
     address: str
     host: str
     has_gpu: bool
+    is_running: bool = field(compare=False)  # a worker pauses when it is short of memory
 
 
 class Cluster:
@@ -57,6 +59,7 @@ class Cluster:
         warnings.filterwarnings("ignore", "Sending large graph")
         self._address, self._idle_timeout = address, idle_timeout
         self._has_had_gpu = False
+        self._machines: dict[_DaskWorker, str] = {}  # the label of each that has done a job
         if not address.strip():  # Dask would start a cluster of its own
             raise ClusterError("--cluster takes a scheduler's address, such as tcp://host:8786")
         self._client = object.__new__(self._distributed.Client)
@@ -68,31 +71,33 @@ class Cluster:
             raise ClusterError(f"cannot reach a Dask scheduler at {address}: {cause}") from None
 
     def run(self, jobs: Sequence[Job]) -> Iterator[tuple[int, Any]]:
-        """Each job's position and its result, once, as they finish."""
+        """Each job's position and its result, once, as they finish.
+
+        A job's call returns its machine's label too.
+        """
         waiting, losses = deque(range(len(jobs))), Counter[int]()
         running: dict[_DaskWorker, tuple[int, Any]] = {}
         last_busy = time.monotonic()
         while waiting or running:
-            workers = self._workers()
+            present = self._workers()
+            workers = [worker for worker in present if worker.is_running]
             for worker, (index, future) in list(running.items()):
                 if future.done() or worker not in workers:
                     del running[worker]
+                    has_paused = worker in present and not future.done()
                     if (reply := self._collect(future)) is not None:
-                        yield index, _unpickled(reply, worker)
+                        self._machines[worker], result = _unpickled(reply, worker)
+                        yield index, result
                         continue
-                    losses[index] += 1
+                    losses[index] += 0 if has_paused else 1
                     if losses[index] < MAX_ATTEMPTS:
                         waiting.appendleft(index)
                     else:
-                        yield (
-                            index,
-                            JobFailure(Status.CRASHED, f"{MAX_ATTEMPTS} workers were lost in it"),
-                        )
+                        lost = JobFailure(Status.CRASHED, f"{MAX_ATTEMPTS} workers were lost in it")
+                        yield index, lost
             for worker in workers:
                 if all(worker.host != busy.host for busy in running):
-                    fitting = [
-                        index for index in waiting if worker.has_gpu or not jobs[index].needs_gpu
-                    ]
+                    fitting = [x for x in waiting if self._fits(jobs[x], worker, workers)]
                     if fitting:
                         index = max(fitting, key=lambda each: jobs[each].needs_gpu)
                         waiting.remove(index)
@@ -128,11 +133,21 @@ class Cluster:
         except Exception:
             raise ClusterError(f"lost the Dask scheduler at {self._address}") from None
         workers = [
-            _DaskWorker(address, facts["host"], _declares_gpu(facts["resources"]))
+            _DaskWorker(
+                address,
+                facts["host"],
+                _declares_gpu(facts["resources"]),
+                facts["status"] == "running",
+            )
             for address, facts in workers.items()
         ]
         self._has_had_gpu |= any(worker.has_gpu for worker in workers)
         return sorted(workers, key=lambda worker: (not worker.has_gpu, worker.address))
+
+    def _fits(self, job: Job, worker: _DaskWorker, workers: Sequence[_DaskWorker]) -> bool:
+        able = [each for each in workers if each.has_gpu or not job.needs_gpu]
+        wanted = [x for x in able if job.machine and self._machines.get(x) == job.machine]
+        return worker in (wanted or able)
 
     def _submit(self, job: Job, worker: _DaskWorker) -> Any:
         return self._client.submit(_relay(job.call), workers=[worker.address], pure=False)
@@ -157,7 +172,8 @@ class Cluster:
         """With nothing running: whether to stop waiting for a worker with a GPU."""
         if not workers and idle_seconds > self._idle_timeout:
             raise ClusterError(
-                f"the cluster at {self._address} has had no workers for {self._idle_timeout:g} s"
+                f"the cluster at {self._address} has had no workers for {self._idle_timeout:g} s, "
+                "or only paused ones"
             )
         if workers and (not self._has_had_gpu or idle_seconds > self._idle_timeout):
             return True

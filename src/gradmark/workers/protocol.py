@@ -65,9 +65,26 @@ class CaseSpec:
     flush_l2: bool
     memory_limit: int  # bytes
     numba_cache: Path | None
+    saved_inputs: Path | None = None  # leaves that take the place of those that `inputs` makes
+
+
+@dataclass(frozen=True)
+class TaskDigest:
+    """What a case is given and what it must return, to tell whether two revisions have the same."""
+
+    inputs: str
+    outputs: tuple[float, ...]  # the norm of each of the reference's, and a weighted sum
+
+    def has_outputs_of(self, other: "TaskDigest") -> bool:
+        scale = 1e-4 * max(map(abs, self.outputs), default=0)
+        pairs = zip(self.outputs, other.outputs, strict=False)
+        return len(self.outputs) == len(other.outputs) and all(
+            abs(a - b) <= scale for a, b in pairs
+        )
 
 
 @dataclass(frozen=True)
 class Inspection:
     check: CaseCheck
     backend_flags: Facts
+    task: TaskDigest | None = None  # only if it was asked for

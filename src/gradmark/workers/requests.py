@@ -67,8 +67,16 @@ class FirstCall(Request[float]):
     round_number: int
 
 
+@dataclass(frozen=True)
 class Inspect(Request[Inspection]):
     activity = "being checked against the reference"
+    with_digest: bool = False
+
+
+@dataclass(frozen=True)
+class SaveInputs(Request[None]):
+    activity = "its inputs were saved"
+    path: Path
 
 
 class CountMemory(Request[MemoryUse | None]):

@@ -44,7 +44,13 @@ def diagnose(subject: Subject, fault: Fault) -> str | None:
     if subject.basis is Basis.OWN_FORWARD and fault.what.is_gradient:
         return "backward does not use the random numbers that forward drew, or has a wrong formula"
     clues = _Clues(subject, fault, fault.what)
-    for suspect in (_unrepeatable, _cotangent_misused, _from_the_values, _from_the_places):
+    for suspect in (
+        _unrepeatable,
+        _not_finite,
+        _cotangent_misused,
+        _from_the_values,
+        _from_the_places,
+    ):
         try:
             if cause := suspect(clues):
                 return cause
@@ -69,6 +75,13 @@ def _unrepeatable(clues: _Clues) -> str | None:
     return None
 
 
+def _not_finite(clues: _Clues) -> str | None:
+    actual, expected = clues.mismatch.actual, clues.mismatch.expected
+    if actual is None or expected is None or actual[expected.isfinite()].isfinite().all():
+        return None
+    return "an overflow, a 0/0 or a 0 · inf on the way"
+
+
 def _cotangent_misused(clues: _Clues) -> str | None:
     if not clues.mismatch.is_gradient:
         return None
@@ -86,8 +99,9 @@ def _cotangent_misused(clues: _Clues) -> str | None:
         return "backward is not linear in grad_output, as if it took abs or clipped"
     uniform = map_cotangents(torch.ones_like, clues.fault.cotangents)
     inputs = clues.fault.inputs
-    if inputs.structure.leaves[clues.mismatch.position].is_complex:
-        return None  # a uniform cotangent can hide a missing conjugate too
+    is_rare = clues.mismatch.off is not None and clues.mismatch.off.double().mean() < 0.01
+    if is_rare or inputs.structure.leaves[clues.mismatch.position].is_complex:
+        return None  # a uniform cotangent can hide a tie, or a missing conjugate, too
     if clues.again(torch.ones_like).any() and not clues.subject.judge(inputs, uniform):
         return "backward is right only for a uniform grad_output, which it reduces or misroutes"
     return None
@@ -97,12 +111,13 @@ def _from_the_values(clues: _Clues) -> str | None:
     actual, expected = clues.mismatch.actual, clues.mismatch.expected
     if actual is None or expected is None:
         return None
-    if not actual[expected.isfinite()].isfinite().all():
-        return "an overflow, a 0/0 or a 0 · inf on the way"
     factor = float((actual * expected).sum() / (expected * expected).sum())
     miss = largest(actual - expected)
     if clues.mismatch.dtype == torch.float64 and miss < 1e-6 * largest(expected):
-        return "a step or a constant is only as precise as float32"
+        return (
+            "a step or a constant is only as precise as float32; if it is not meant for float64, "
+            "list its dtypes"
+        )
     is_a_multiple = actual.numel() > 1 and largest(actual - factor * expected) < 1e-3 * miss
     if is_a_multiple and 1e-6 < abs(factor) < 1e6:  # beyond that, terms have cancelled
         return f"it is {factor:.6g} times the true one: a wrong constant or sign"

@@ -40,7 +40,8 @@ def contradiction(reference: Reference, tolerance: float = 0.0) -> Fault | None:
     if reference.inputs.is_inference:
         return None
     is_coarse = reference.precision.itemsize <= 2
-    if (is_coarse or reference.is_random) and (fault := wide_contradiction(reference, tolerance)):
+    needs_wide_steps = reference.precision != torch.float64 or reference.is_random
+    if needs_wide_steps and (fault := wide_contradiction(reference, tolerance)):
         return fault
     return None if is_coarse else _contradiction(reference, reference.precision, tolerance)
 

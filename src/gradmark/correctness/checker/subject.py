@@ -171,6 +171,9 @@ class Subject:
         try:
             finely = self.has_oracle and extra == NO_EXTRA_TOLERANCE
             fault = self.compare(oracle, self.forward(inputs), finely)
+            may_align = finely and not fault and cotangents is None
+            if may_align and (aligned := oracle.reference.aligned_cotangents()):
+                fault = self.compare(self.oracle(inputs, aligned), self.forward(inputs), finely)
         except OtherDrawsError:
             # Draws may depend on the dtype or the size, so these inputs need their own basis.
             other = self._on_basis_for(oracle.reference)

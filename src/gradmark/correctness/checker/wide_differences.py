@@ -15,6 +15,7 @@ from gradmark.correctness.checker.trial import Fault
 from gradmark.correctness.oracle import Mismatch, distinct
 from gradmark.correctness.reference import Reference, finite_or_zero, largest
 from gradmark.tensors.calls import call_forward
+from gradmark.tensors.inputs import OnLeaves
 
 _LARGEST_STEPS = {torch.float64: 2.0**-12, torch.float32: 2.0**-8, torch.float16: 2.0**-4}
 _FOR_COARSER_DTYPES = 2.0**-2  # each step is a share of the element's size
@@ -33,7 +34,7 @@ def wide_contradiction(reference: Reference, tolerance: float) -> Fault | None:
     # The zeros are also moved alone, since a gradient that is wrongly dropped claims no slope.
     for (index, position), only_zeros in itertools.product(variables, (False, True)):
         slopes = _slopes(reference, index, only_zeros)
-        allowed = slopes.uncertainty + _allowed_share(tolerance) * abs(slopes.claimed)
+        allowed = slopes.uncertainty + _allowed_share(reference, tolerance) * abs(slopes.claimed)
         if abs(slopes.actual - slopes.claimed) > allowed:
             got, wanted = distinct(slopes.claimed, slopes.actual)
             text = (
@@ -50,11 +51,15 @@ def wide_power(reference: Reference, index: int, tolerance: float) -> float:
     """The smallest scale error in this variable's gradient that `wide_contradiction` would find."""
     slopes = _slopes(reference, index)
     gap = slopes.uncertainty + abs(slopes.actual - slopes.claimed)
-    return _allowed_share(tolerance) + gap / abs(slopes.claimed) if slopes.claimed else math.inf
+    return (
+        _allowed_share(reference, tolerance) + gap / abs(slopes.claimed)
+        if slopes.claimed
+        else math.inf
+    )
 
 
-def _allowed_share(tolerance: float) -> float:
-    return max(0.02, 4 * tolerance)
+def _allowed_share(reference: Reference, tolerance: float) -> float:
+    return max(0.02 if reference.precision.itemsize <= 2 else 0.003, 4 * tolerance)
 
 
 def weighted_outputs(reference: Reference, outputs: tuple[Tensor, ...]) -> Tensor:
@@ -88,9 +93,12 @@ def _slopes(reference: Reference, index: int, only_zeros: bool = False) -> _Slop
         return _Slopes(0, 0, math.inf)
     centre = weighted_outputs(reference, reference.evaluation.outputs)
 
+    # A function that is its own reference gets its leaves in the case's dtypes.
+    given = reference.inputs if isinstance(reference.function, OnLeaves) else reference.wide
+
     def move(step: float) -> tuple[Tensor, float]:
         """The terms' change, and what the gradient claims for the step as it was rounded."""
-        exact = (values + step * direction).to(reference.inputs.leaves[position].dtype)
+        exact = (values + step * direction).to(given.leaves[position].dtype)
         moved = reference.wide.with_leaf(position, exact)
         change = (
             weighted_outputs(reference, call_forward(reference.function, moved).outputs) - centre

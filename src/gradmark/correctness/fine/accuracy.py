@@ -22,7 +22,7 @@ def too_inaccurate(first: Sample, others: Iterable[Sample]) -> Flaw | None:
     )
     return Flaw(
         f"has a typical error of {share:.1%}{beside}",
-        "a long sum is kept in half precision; accumulate in float32",
+        "a long sum that is kept in half precision, or else a coarse approximation",
         first.error.abs() > allowed * _typical_size(first),
     )
 

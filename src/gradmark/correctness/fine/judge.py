@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -11,14 +11,20 @@ from torch import Tensor
 from gradmark.correctness.fine.accuracy import too_inaccurate
 from gradmark.correctness.fine.sample import Judgement, Sample
 from gradmark.correctness.fine.slope import LEAST, slope_of, wrong_factor
-from gradmark.correctness.fine.small_values import wrong_small_values
+from gradmark.correctness.fine.small_values import wrong_small_factor, wrong_small_values
 from gradmark.correctness.oracle import Mismatch, Oracle
 from gradmark.correctness.reference import Answer, finite_or_zero, flatten, largest
 from gradmark.correctness.tolerance import Tolerance
 from gradmark.tensors.calls import Evaluation, call_forward, map_cotangents
 from gradmark.tensors.inputs import Callee
 
-JUDGEMENTS: tuple[Judgement, ...] = (wrong_factor, wrong_small_values, too_inaccurate)
+JUDGEMENTS: tuple[Judgement, ...] = (
+    wrong_factor,
+    wrong_small_values,
+    partial(wrong_small_factor, 1),
+    partial(wrong_small_factor, -1),
+    too_inaccurate,
+)
 # For the variables and the cotangents. Each pair gives every rounding another outcome.
 _RESCALINGS = (
     *((0.97, 0.89), (0.83, 0.98), (0.94, 0.81), (0.88, 0.93)),

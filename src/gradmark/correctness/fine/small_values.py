@@ -1,6 +1,7 @@
 """Errors that are small beside the largest value, and gross for a whole group of elements."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -9,7 +10,9 @@ from gradmark.correctness.fine.sample import Flaw, Sample
 
 MIN_GROUP = 8  # elements
 BLOCK = 16  # elements of a row
-_CAUSE = "a term is dropped, or small values are flushed to zero or rounded too coarsely"
+_CAUSE = (
+    "a small term is dropped or wrong, or small values are flushed to zero or rounded too coarsely"
+)
 
 
 def _bands(sample: Sample) -> Tensor:
@@ -38,18 +41,38 @@ _GROUPINGS: dict[str, Callable[[Sample], Tensor]] = {
 
 
 def wrong_small_values(first: Sample, others: Iterable[Sample]) -> Flaw | None:
-    off = _off(first)
+    return _in_groups(_GROUPINGS, partial(_off, 12), "far off", first, others)
+
+
+def wrong_small_factor(sign: int, first: Sample, others: Iterable[Sample]) -> Flaw | None:
+    """A factor on the small values alone. A row's share one rounding, and a band's do not."""
+
+    def off(sample: Sample) -> Tensor:
+        return _off(3, sample) & (sign * sample.error * sample.expected > 0)
+
+    words = "too large" if sign > 0 else "too small"
+    return _in_groups({"band of magnitude": _bands}, off, words, first, others)
+
+
+def _in_groups(
+    groupings: Mapping[str, Callable[[Sample], Tensor]],
+    off_in: Callable[[Sample], Tensor],
+    words: str,
+    first: Sample,
+    others: Iterable[Sample],
+) -> Flaw | None:
+    off = off_in(first)
     if 2 * int(off.sum()) <= MIN_GROUP or len(off) < MIN_GROUP:
         return None
-    groups = {name: grouping(first) for name, grouping in _GROUPINGS.items()}
+    groups = {name: grouping(first) for name, grouping in groupings.items()}
     faulty = {name: _shares(each, off, 0) > 1 / 2 for name, each in groups.items()}
     if not any(map(Tensor.any, faulty.values())):
         return None
     for other in others:
-        other_off = _off(other)
+        other_off = off_in(other)
         for name, ours in groups.items():
             count = len(faulty[name])
-            theirs = _GROUPINGS[name](other)
+            theirs = groupings[name](other)
             is_off = _shares(theirs, other_off, count)[:count] > 1 / 3
             # Rounding points another way in each call. A band has other elements in each.
             is_alike = _cosines(ours[off], first.error[off], other.error[off], count) > 0.3
@@ -63,16 +86,16 @@ def wrong_small_values(first: Sample, others: Iterable[Sample]) -> Flaw | None:
     off &= faulty[name][groups[name]]
     count, largest = int(faulty[name].sum()), float(first.expected[off].abs().max())
     where = f"one {name}" if count == 1 else f"each of {count:,} groups by {name}"
-    text = f"is far off in most elements of {where}, whose true values reach {largest:.2g}"
+    text = f"is {words} in most elements of {where}, whose true values reach {largest:.2g}"
     return Flaw(text, _CAUSE, off)
 
 
-def _off(sample: Sample) -> Tensor:
+def _off(roundings: int, sample: Sample) -> Tensor:
     """Terms that cancel leave the rounding of a typical value, however small the result is."""
     typical = sample.epsilon * sample.typical
     if sample.precision.itemsize > 2:  # there, fast exponentials and long sums are many roundings
         typical = max(256 * typical, 8 * sample.epsilon * sample.size)
-    allowed = max(12 * sample.epsilon, 1e-3) * sample.expected.abs()
+    allowed = max(roundings * sample.epsilon, 1e-3) * sample.expected.abs()
     allowed += max(typical, sample.declared, sample.underflow / 16)
     allowed += sample.sensitivity
     allowed += 2 * sample.own_error.abs()

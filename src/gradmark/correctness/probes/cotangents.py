@@ -1,6 +1,7 @@
 """Backward must be right for every cotangent, not only for one of ordinary size."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from gradmark.correctness.checker.subject import Subject
 from gradmark.correctness.checker.trial import Fault, Trial
+from gradmark.correctness.probes.scales import is_non_finite
 from gradmark.tensors.calls import map_cotangents
 from gradmark.tensors.inputs import Inputs
 
@@ -28,7 +30,10 @@ _PATTERNS: dict[str, Callable[[Tensor], Tensor]] = {
 
 def trials(subject: Subject) -> Iterator[Trial]:
     def changed(change: Callable[[Tensor], Tensor], inputs: Inputs) -> Fault | None:
-        return subject.judge(inputs, map_cotangents(change, subject.cotangents(inputs)))
+        fault = subject.judge(inputs, map_cotangents(change, subject.cotangents(inputs)))
+        if fault and is_non_finite(fault):
+            return replace(fault, cause="backward overflows, as by going through float16")
+        return fault
 
     def alone(kept: int, inputs: Inputs) -> Fault | None:
         cotangents = enumerate(subject.cotangents(inputs))

@@ -13,7 +13,7 @@ from gradmark.model.findings import Severity
 from gradmark.tensors.inputs import Inputs
 
 _LENGTHS = (256, 1024, 4096, 16384, 65536)
-MAX_CPU_S = 0.1
+MAX_CPU_S = 0.25
 
 
 def trials(subject: Subject) -> Iterator[Trial]:

@@ -34,7 +34,9 @@ def trials(subject: Subject) -> Iterator[Trial]:
         if position not in (*index_positions(inputs), *mask_positions(inputs)):
             raise NoEvidenceError("it is no index or mask here")
         varied = inputs.with_leaf(position, change(inputs))
-        oracle = subject.oracle(varied, extra=_ROOM_FOR_CANCELLATION, must_be_finite=False)
+        # The mean loss over no labels is NaN, and its gradient is still defined.
+        is_a_mask = position in mask_positions(inputs)
+        oracle = subject.oracle(varied, extra=_ROOM_FOR_CANCELLATION, must_be_finite=is_a_mask)
         fault = subject.compare(oracle, subject.forward(varied))
         if fault is None:
             return None

@@ -10,6 +10,7 @@ from torch import Tensor
 from gradmark.correctness.checker.evidence import is_singular
 from gradmark.correctness.checker.subject import ExtraTolerance, Subject
 from gradmark.correctness.checker.trial import Fault, NoEvidenceError, Trial
+from gradmark.correctness.oracle import Mismatch
 from gradmark.correctness.probes.scales import is_non_finite
 from gradmark.model.findings import Severity
 from gradmark.tensors.inputs import Inputs
@@ -63,6 +64,9 @@ def trials(subject: Subject) -> Iterator[Trial]:
         fault = subject.judge(tied, extra=ExtraTolerance(1e-5, 1e-5, 1e-5))
         if fault is None:
             return None
+        is_a_value = isinstance(fault.what, Mismatch) and not fault.what.is_gradient
+        if is_a_value and derive is DERIVATIONS["ties in the constants too"]:
+            raise NoEvidenceError("it counts on a structure in the constants, as in a rotary table")
         if subject.contract == "exact" and is_singular(
             subject.oracle(tied).reference, subject.usual
         ):

@@ -1,5 +1,6 @@
 """Offsets past 2³¹ elements, by a view with a huge stride over memory that is never touched."""
 
+import itertools
 import mmap
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -20,10 +21,14 @@ LIMIT = 2**31
 _CAUSE = "an offset is computed in 32 bits, which fails in tensors of 2³¹ elements or more"
 
 
-def spread_out(tensor: Tensor) -> Tensor:
-    """The same values, with the last rows beyond the limit. Each stride is below it."""
-    dim = next((dim for dim, size in enumerate(tensor.shape) if size >= 3), None)
-    if dim is None or not tensor.numel():
+def spread_out(tensor: Tensor, dim: int) -> Tensor:
+    """The same values, with the end of this dimension beyond the limit. Each stride is below it."""
+    if (
+        dim >= max(tensor.ndim - 1, 1)
+        or not tensor.ndim
+        or tensor.shape[dim] < 3
+        or not tensor.numel()
+    ):
         raise NoEvidenceError("it has too few rows")
     rows = tensor.detach().movedim(dim, 0).contiguous()
     stride = (LIMIT // (len(rows) - 1) // 64 + 1 + rows[0].numel()) * 64
@@ -49,32 +54,33 @@ def _untouched(count: int, like: Tensor) -> Tensor:
 
 class _SpreadInput(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor) -> Tensor:
-        return spread_out(tensor)
+    def forward(ctx: Any, tensor: Tensor, dim: int) -> Tensor:
+        return spread_out(tensor, dim)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        return gradient
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None
 
 
 class _SpreadCotangent(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+    def forward(ctx: Any, tensor: Tensor, dim: int) -> Tensor:
+        ctx.dim = dim
         return tensor.clone()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        return spread_out(gradient)
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return spread_out(gradient, ctx.dim), None
 
 
 def trials(subject: Subject) -> Iterator[Trial]:
-    def with_input(position: int, inputs: Inputs, leaves: Sequence[Any]) -> Results:
-        spread = _SpreadInput.apply(leaves[position])  # type: ignore[no-untyped-call]
+    def with_input(position: int, dim: int, inputs: Inputs, leaves: Sequence[Any]) -> Results:
+        spread = _SpreadInput.apply(leaves[position], dim)  # type: ignore[no-untyped-call]
         return inputs.apply(subject.function, [*leaves[:position], spread, *leaves[position + 1 :]])
 
-    def with_cotangent(inputs: Inputs, leaves: Sequence[Any]) -> Results:
+    def with_cotangent(dim: int, inputs: Inputs, leaves: Sequence[Any]) -> Results:
         results = inputs.apply(subject.function, leaves)
-        first = _SpreadCotangent.apply(results.tensors[0])  # type: ignore[no-untyped-call]
+        first = _SpreadCotangent.apply(results.tensors[0], dim)  # type: ignore[no-untyped-call]
         return replace(results, tensors=(first, *results.tensors[1:]))
 
     def run(function: OnLeaves, inputs: Inputs) -> Fault | None:
@@ -86,13 +92,19 @@ def trials(subject: Subject) -> Iterator[Trial]:
     usual = subject.usual.inputs
     tensors = [i for i in usual.positions_of("plain") if isinstance(usual.leaves[i], Tensor)]
     calls = {
-        subject.name_of(position): OnLeaves(partial(with_input, position))
+        subject.name_of(position): (partial(with_input, position), usual.leaves[position].ndim)
         for position in tensors[:MAX_VARIED]
         if not usual.structure.leaves[position].is_complex
     }
     if not usual.is_inference:
-        calls["grad_output"] = OnLeaves(with_cotangent)
+        calls["grad_output"] = partial(with_cotangent), subject.usual.evaluation.outputs[0].ndim
     dtype = torch.float32 if torch.float32 in subject.dtypes else subject.dtypes[0]
-    for name, call in calls.items():
-        label = f"rows of {name} past offset 2³¹"
-        yield Trial(label, partial(run, call), "warning", _CAUSE, dtype=dtype, shrinks=False)
+    # A batch of two would need a stride beyond the limit, which no kernel takes for 32 bits.
+    shapes = dict.fromkeys(
+        [subject.shapes[0], tuple(4 if x == 2 else x for x in subject.shapes[0])]
+    )
+    for shape, (name, (call, rank)) in itertools.product(shapes, calls.items()):
+        for dim in range(max(rank - 1, 1)):
+            label = f"dimension {dim} of {name} reaching past offset 2³¹"
+            spread = partial(run, OnLeaves(partial(call, dim)))
+            yield Trial(label, spread, "warning", _CAUSE, shape, dtype, shrinks=False)

@@ -23,6 +23,11 @@ def is_non_finite(fault: Fault) -> bool:
     return not what.actual[what.off].isfinite().any()
 
 
+def _is_in_few_elements(fault: Fault) -> bool:
+    off = fault.what.off if isinstance(fault.what, Mismatch) else None
+    return off is not None and float(off.double().mean()) < 0.1
+
+
 def trials(subject: Subject) -> Iterator[Trial]:
     """In the most precise dtype, where rounding cannot be mistaken for a wrong formula."""
     is_double = (
@@ -39,6 +44,8 @@ def trials(subject: Subject) -> Iterator[Trial]:
         fault = subject.judge(inputs, extra=extra)
         if fault and is_non_finite(fault):
             return None  # left to the stability probe
+        if fault and inputs.dtype.itemsize == 2 and factor < 1 and _is_in_few_elements(fault):
+            raise NoEvidenceError("values this close together round to ties on the way")
         return fault
 
     every = subject.usual.inputs.differentiated
@@ -90,7 +97,8 @@ def stability_trials(subject: Subject) -> Iterator[Trial]:
     if not subject.usual.inputs.differentiated:
         return
     every = subject.usual.inputs.differentiated
-    for factor in (30, 100, 1e3, 1e-3, 1e-6):
+    beyond_float16 = [1e5] if dtype == torch.bfloat16 else []
+    for factor in (30, 100, 1e3, *beyond_float16, 1e-3, 1e-6):
         label = f"inputs times {factor:g}"
         yield Trial(label, partial(run, factor, 0, every), "warning", dtype=dtype)
     for moved in dict.fromkeys([every[:1], every]):

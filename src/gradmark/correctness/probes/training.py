@@ -60,8 +60,10 @@ def autocast_trials(subject: Subject) -> Iterator[Trial]:
 def checkpoint_trials(subject: Subject) -> Iterator[Trial]:
     def checkpointed(function: Callee) -> OnLeaves:
         def call(inputs: Inputs, leaves: Sequence[Any]) -> Results:
+            # As with a module, only activations are its arguments: buffers may change meanwhile.
+            variables = [leaves[position] for position in inputs.differentiated]
             results: Results = checkpoint(
-                lambda *leaves: inputs.apply(function, leaves), *leaves, use_reentrant=False
+                lambda *_: inputs.apply(function, leaves), *variables, use_reentrant=False
             )
             return results
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from gradmark.compare.comparator import Comparator
-from gradmark.model.alerts import Alert
+from gradmark.model.alerts import Alert, Scope
 from gradmark.model.case import Case
 from gradmark.model.comparisons import Comparison
 from gradmark.model.records import RunHeader
@@ -19,9 +19,12 @@ class RuleContext:
     comparator: Comparator  # for unpaired evidence
     # Rules add to these two, for the night's notes.
     history_rows: list[Comparison] = field(default_factory=list)
-    unexplained: list[Case] = field(
-        default_factory=list
-    )  # history shows a slowdown, and pairing does not
+    unexplained: list[Case] = field(default_factory=list)  # slower by history, and not by pairing
+
+    def scope_of(self, evidence: Evidence) -> Scope:
+        return Scope(
+            evidence.measurement.case.id, evidence.series.machine, self.tonight.branch or ""
+        )
 
     def alert(self, rows: Sequence[Comparison], evidence: Evidence, good: str | None) -> Alert:
         # The total time comes first if it moved, since it matters most to a training loop.
@@ -39,4 +42,6 @@ class RuleContext:
             bool(self.tonight.dirty),
             tuple(row.metric for row in rows),
             last_two[-1].environment.changes_since(last_two[0].environment),
+            self.tonight.branch or "",
+            host=last_two[-1].environment.host,
         )

@@ -13,7 +13,7 @@ from gradmark.store.series import Series
 def history_alert(evidence: Evidence, context: RuleContext) -> Alert | None:
     if not evidence.measurement.status.is_correct:
         return None
-    baseline = context.log.baselines.get(evidence.measurement.case.id)
+    baseline = context.log.baselines.get(context.scope_of(evidence))
     if baseline is None:
         return None
     series = evidence.series.since(baseline.history_from)

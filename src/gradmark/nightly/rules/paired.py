@@ -17,6 +17,6 @@ def paired_alert(evidence: Evidence, context: RuleContext) -> Alert | None:
     good = (
         last_good
         if last_good and is_usable
-        else context.log.baselines[evidence.measurement.case.id].commit
+        else context.log.baselines[context.scope_of(evidence)].commit
     )
     return context.alert(rows, evidence, good)

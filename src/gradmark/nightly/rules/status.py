@@ -7,6 +7,7 @@ from gradmark.model.comparisons import STATUS, Comparison, Verdict
 from gradmark.model.records import Status
 from gradmark.nightly.evidence import Evidence
 from gradmark.nightly.rules.context import RuleContext
+from gradmark.nightly.symptoms import symptoms_of
 
 
 def status_alert(evidence: Evidence, context: RuleContext) -> Alert | None:
@@ -27,4 +28,5 @@ def status_alert(evidence: Evidence, context: RuleContext) -> Alert | None:
     alert = context.alert(
         [row], evidence, evidence.last_good.commit if evidence.last_good else None
     )
-    return replace(alert, status=status, metrics=metrics)
+    symptoms = symptoms_of(status, reason or "", evidence.findings)
+    return replace(alert, status=status, metrics=metrics, symptoms=symptoms)

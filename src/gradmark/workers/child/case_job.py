@@ -11,6 +11,8 @@ from gradmark.model.records import Status
 from gradmark.project.isolation import imports_from_elsewhere
 from gradmark.project.registry import enter_project, find_op
 from gradmark.system.processes import limit_memory, pin_allocator, pin_cpus
+from gradmark.tensors.inputs import Inputs
+from gradmark.tensors.sharing import with_saved_leaves
 from gradmark.workers.child.case_steps import CaseSteps
 from gradmark.workers.protocol import CaseError, CaseSpec, Inspection
 
@@ -32,15 +34,18 @@ class CaseJob(CaseSteps):
         self._padding = _shift_heap(round_number)
         return super().first_call(round_number)
 
-    def inspect(self) -> Inspection:
-        if message := imports_from_elsewhere(
-            with_installs=False
-        ):  # one that is imported in the first call
+    def inspect(self, with_digest: bool = False) -> Inspection:
+        # A module may have been imported only in the first call.
+        if message := imports_from_elsewhere(with_installs=False):
             raise CaseError(Status.ERROR, message)
-        return super().inspect()
+        return super().inspect(with_digest)
 
     def warm_up(self) -> None:
         self.workload.warm_up(self._spec.pin_allocator and self.case.device == "cpu")
+
+    def _make_inputs(self) -> Inputs:
+        inputs, saved = super()._make_inputs(), self._spec.saved_inputs
+        return with_saved_leaves(inputs, saved) if saved else inputs
 
 
 def enter(spec: CaseSpec, threads: int) -> Op:

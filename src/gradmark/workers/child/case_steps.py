@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import torch
 
 from gradmark.correctness.case_check import check_case
-from gradmark.correctness.reference import Reference
+from gradmark.correctness.reference import Reference, finite_or_zero
 from gradmark.measure.devices import device_for
 from gradmark.measure.workload import Workload
 from gradmark.model.case import Case
@@ -14,9 +15,10 @@ from gradmark.model.declarations import DeclarationError
 from gradmark.model.errors import UnavailableError, describe_exception
 from gradmark.model.op import Op
 from gradmark.model.records import MemoryUse, Status, Turn
-from gradmark.tensors.inputs import Callee
+from gradmark.tensors.inputs import Callee, Inputs
 from gradmark.tensors.making import bind_params, inputs_for
-from gradmark.workers.protocol import CaseError, Inspection
+from gradmark.tensors.sharing import digest_of, save_leaves
+from gradmark.workers.protocol import CaseError, Inspection, TaskDigest
 
 
 class CaseSteps:
@@ -33,18 +35,22 @@ class CaseSteps:
 
     def first_call(self, round_number: int) -> float:
         with _errors_attributed_to("inputs"):
-            self._inputs = inputs_for(self._op, self.case, self._seed)
+            self._inputs = self._make_inputs()
         self.workload = Workload(self._function, self._inputs, self._seed, self._device)
         return self.workload.first_call_s
 
-    def inspect(self) -> Inspection:
+    def inspect(self, with_digest: bool = False) -> Inspection:
         with _errors_attributed_to("the reference"):
             reference = Reference(self._reference, self._inputs, self._seed)
         if reference.is_uninformative:
             raise CaseError(Status.ERROR, "the reference is not finite on the op's own inputs")
         declared = self._op.implementations[self.case.implementation]
         check = check_case(self._function, reference, self._op.gradient, declared)
-        return Inspection(check, self._device.backend_flags())
+        task = _digest(reference) if with_digest else None
+        return Inspection(check, self._device.backend_flags(), task)
+
+    def save_inputs(self, path: Path) -> None:
+        save_leaves(self._make_inputs(), path)
 
     def count_memory(self) -> MemoryUse | None:
         with self.workload.grad_mode():
@@ -58,6 +64,15 @@ class CaseSteps:
         if (threads := torch.get_num_threads()) != self.case.threads:
             raise CaseError(Status.ERROR, f"the op changed torch's thread count to {threads}")
         return turn
+
+    def _make_inputs(self) -> Inputs:
+        return inputs_for(self._op, self.case, self._seed)
+
+
+def _digest(reference: Reference) -> TaskDigest:
+    outputs = map(finite_or_zero, reference.answer[: len(reference.evaluation.outputs)])
+    sums = [(x.norm(), x @ torch.arange(len(x), dtype=x.dtype).cos()) for x in outputs]
+    return TaskDigest(digest_of(reference.inputs), tuple(float(x) for pair in sums for x in pair))
 
 
 @contextmanager

@@ -86,7 +86,12 @@ def _first_call(state: WorkerState, request: requests.FirstCall) -> float:
 
 @_handles(requests.Inspect)
 def _inspect(state: WorkerState, request: requests.Inspect) -> Inspection:
-    return state.case.inspect()
+    return state.case.inspect(request.with_digest)
+
+
+@_handles(requests.SaveInputs)
+def _save_inputs(state: WorkerState, request: requests.SaveInputs) -> None:
+    state.case.save_inputs(request.path)
 
 
 @_handles(requests.CountMemory)

@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from gradmark.model.case import Case
@@ -15,7 +16,7 @@ from gradmark.model.records import Measurement, ProcessSamples, Status, Turn
 from gradmark.workers import requests
 from gradmark.workers.parent.fork_server_pool import ForkServerPool
 from gradmark.workers.parent.worker import Worker
-from gradmark.workers.protocol import CaseError, CaseSpec, Result
+from gradmark.workers.protocol import CaseError, CaseSpec, Result, TaskDigest
 
 _OUT_OF_MEMORY = re.compile("can't allocate memory|MemoryError|bad_alloc")
 
@@ -26,6 +27,7 @@ class CaseRunner(ABC):
     def __init__(self, case: Case, third_party: bool) -> None:
         self.measurement = Measurement(case, Status.OK, third_party=third_party)
         self.backend_flags: Facts = {}  # of its device, once the op has run
+        self.task: TaskDigest | None = None
         self._turns: list[Turn] = []
         self._first_call_s = 0.0
 
@@ -52,13 +54,14 @@ class CaseRunner(ABC):
     def is_running(self) -> bool:
         return self.measurement.status.is_correct
 
-    def inspect(self) -> None:
+    def inspect(self, with_digest: bool = False) -> None:
         """Build it, compare it with the reference and count its memory. Nothing is timed."""
         with self._recording_failure():
             start = time.perf_counter()
             self._start(0)
             self._update(setup_s=time.perf_counter() - start)
-            inspection = self._call(requests.Inspect())
+            inspection = self._call(requests.Inspect(with_digest))
+            self.task = inspection.task
             check, self.backend_flags = inspection.check, inspection.backend_flags
             self._update(
                 value_error=check.value_error, grad_error=check.grad_error, power=check.power
@@ -69,6 +72,12 @@ class CaseRunner(ABC):
             self._update(status=check.status, reason=reason)
             if use := self._call(requests.CountMemory()):
                 self._update(peak_bytes=use.peak_bytes, saved_bytes=use.saved_bytes)
+        self.close()
+
+    def save_inputs(self, path: Path) -> None:
+        with self._recording_failure():
+            self._open(0)
+            self._call(requests.SaveInputs(path))
         self.close()
 
     def join_round(self, round_number: int) -> None:

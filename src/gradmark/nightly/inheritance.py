@@ -1,0 +1,135 @@
+"""Which baseline a case starts from on a machine and a branch, and what else it takes over."""
+
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+
+from gradmark.model.alerts import Baseline, Scope
+from gradmark.model.case import Case
+from gradmark.model.records import RunHeader
+from gradmark.nightly.symptoms import symptoms_of
+from gradmark.project.head import Lineage
+from gradmark.store.alert_events import Accepted, Moved
+from gradmark.store.alert_log import AlertLog
+
+
+@dataclass(frozen=True)
+class Start:
+    baseline: Baseline
+    is_a_guess: bool = False  # it is another case's, so that commit may not have this one
+
+
+class Inheritance:
+    def __init__(
+        self,
+        log: AlertLog,
+        tonight: RunHeader,
+        lineage: Lineage,
+        known_cases: Iterable[Case],
+        legacy_machines: Collection[str],
+    ) -> None:
+        """`legacy_machines` had nights before baselines were kept for each machine."""
+        self._log, self._tonight, self._lineage = log, tonight, lineage
+        self._legacy_machines = legacy_machines
+        self._is_default = tonight.branch == lineage.default_branch
+        self._common_ancestor = cache(lineage.common_ancestor)
+        self._is_on_default = cache(lineage.is_on_default_branch)
+        self._relatives: dict[tuple[str, str], list[Case]] = {}
+        for case in dict.fromkeys(map(tonight.aliases.current, known_cases)):
+            self._relatives.setdefault((case.op, case.implementation), []).append(case)
+
+    def take_over(self, case: Case, scope: Scope) -> None:
+        """The baseline, the alert and the acceptance of its earlier names, and of format 1."""
+        log = self._log
+        for former in self._tonight.aliases.former(case):
+            source = scope._replace(case_id=former.id)
+            if baseline := log.baselines.get(source):
+                log.set_baseline(_under_names_of(former, baseline), [scope], "first")
+            if baseline or source in log.accepted or log.open_in(source):
+                log.append(Moved(source, scope, case))
+        for name in self._names(case):
+            if self._owns(Scope(name.id), scope):
+                log.append(Moved(Scope(name.id), scope, case))
+        if scope not in log.baselines and scope not in log.accepted:
+            self._copy_acceptance(case, scope)
+
+    def start_of(self, case: Case, scope: Scope) -> Start | None:
+        if scope in self._log.baselines:
+            return Start(self._log.baselines[scope])
+        if inherited := self._best_of([case], scope):
+            return Start(inherited)
+        # A commit that changes a sweep may slow the op too.
+        guess = self._best_of(self._relatives.get((case.op, case.implementation), ()), scope)
+        return Start(self._with_no_history(guess), is_a_guess=True) if guess else None
+
+    def _with_no_history(self, baseline: Baseline) -> Baseline:
+        run_id = self._tonight.run_id
+        return replace(baseline, paired_from=run_id, history_from=run_id, inputs=None)
+
+    def _names(self, case: Case) -> list[Case]:
+        return [case, *self._tonight.aliases.former(case)]
+
+    def _owns(self, legacy: Scope, scope: Scope) -> bool:
+        """A side branch must not close the default branch's alert."""
+        if (alert := self._log.open_in(legacy)) and not self._log.open_in(scope):
+            is_its_own = alert.bad and self._common_ancestor(alert.bad) == alert.bad
+            is_its_own = is_its_own and not self._is_on_default(alert.bad)
+            return alert.machine == scope.machine and (self._is_default or bool(is_its_own))
+        acceptance = self._log.accepted.get(legacy)
+        return bool(
+            not alert
+            and acceptance
+            and self._is_default
+            and acceptance.machine in (None, scope.machine)
+        )
+
+    def _copy_acceptance(self, case: Case, scope: Scope) -> None:
+        """A known failure is no news on another machine, or on a branch that has it too."""
+        branches = (scope.branch, self._lineage.default_branch, None)
+        for source in (x for name in self._names(case) for x in self._log.scopes_of(name.id)):
+            if (known := self._log.accepted.get(source)) and source.branch in branches:
+                symptoms = known.symptoms or (
+                    known.reason and symptoms_of(known.status, known.reason)
+                )
+                note = "as on another machine or branch"
+                self._log.append(Accepted(scope, known.status, note, "none", symptoms or {}))
+                return
+
+    def _best_of(self, cases: Sequence[Case], scope: Scope) -> Baseline | None:
+        sources = [
+            (source, self._log.baselines[source], name, case)
+            for case in cases
+            for name in self._names(case)
+            for source in self._log.scopes_of(name.id)
+            if source in self._log.baselines
+        ]
+        sources.sort(key=lambda each: each[1].paired_from, reverse=True)
+        sources.sort(key=lambda each: self._rank(each[0], scope))
+        for source, baseline, name, case in sources:
+            if carried := self._carried(source, baseline, scope):
+                return carried if name is case else _under_names_of(name, carried)
+        return None
+
+    def _rank(self, source: Scope, scope: Scope) -> tuple[int, bool]:
+        if source[1:] == scope[1:]:
+            return 0, False
+        if source.is_legacy:
+            return 1 if self._is_default and scope.machine in self._legacy_machines else 4, False
+        ranks = {self._lineage.default_branch: 3, scope.branch: 2}
+        return ranks.get(source.branch, 5), source.machine != scope.machine
+
+    def _carried(self, source: Scope, baseline: Baseline, scope: Scope) -> Baseline | None:
+        """From another branch, it goes back to where the two parted."""
+        if not (source.is_legacy and scope.machine in self._legacy_machines):
+            baseline = self._with_no_history(baseline)
+        if source.branch == scope.branch or not baseline.commit:
+            return baseline
+        if ancestor := self._common_ancestor(baseline.commit):
+            return replace(baseline, commit=ancestor)
+        # This clone may lack the default branch's, which must not pass for a first night.
+        is_binding = source.branch in (None, self._lineage.default_branch) or not self._lineage.git
+        return baseline if is_binding else None
+
+
+def _under_names_of(former: Case, baseline: Baseline) -> Baseline:
+    return replace(baseline, names=baseline.names or (former.op, former.implementation))

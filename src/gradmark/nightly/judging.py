@@ -1,0 +1,167 @@
+"""From a night's measurements to its alerts, its baselines and its notes."""
+
+import itertools
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from gradmark.compare.comparator import Comparator
+from gradmark.config.settings import Settings
+from gradmark.config.suites import UNKNOWN_IMPLEMENTATIONS
+from gradmark.model.alerts import Alert, Baseline, Scope
+from gradmark.model.case import Case
+from gradmark.model.errors import Warn
+from gradmark.model.findings import REFERENCE, Review
+from gradmark.model.nights import NightNotes, Unjudged
+from gradmark.model.records import Run, Status
+from gradmark.nightly.alerting import AlertUpdater
+from gradmark.nightly.baselines import Pairer, Pairings, undecided_row
+from gradmark.nightly.evidence import LastNight, gather_evidence
+from gradmark.nightly.inheritance import Inheritance, Start
+from gradmark.project.head import Lineage
+from gradmark.report import units
+from gradmark.stats.verdict import level_for_one_look
+from gradmark.store.alert_log import AlertLog
+from gradmark.store.night_notes import is_nightly
+from gradmark.store.runs import StoredRun
+from gradmark.store.series import on_branch, read_series
+
+# A case that stays undecided fails the night once it could hide this slowdown, or on this night.
+MAX_HIDDEN_SLOWDOWN = 0.25  # beyond its threshold
+MAX_NIGHTS_UNDECIDED = 3
+
+
+@dataclass(frozen=True)
+class Night:
+    run: Run
+    notes: NightNotes
+    closed: tuple[Alert, ...]
+
+
+@dataclass(frozen=True)
+class Judge:
+    log: AlertLog
+    settings: Settings
+    lineage: Lineage
+    earlier: Sequence[StoredRun]
+    last: LastNight
+    suites: Collection[str]  # all that the project has
+    warn: Warn
+
+    def judge(self, run: Run, stored: StoredRun, reviews: Sequence[Review], pair: Pairer) -> Night:
+        header, log, thresholds = run.header, self.log, self.settings.threshold_for
+        scopes = {
+            each.case: Scope(each.case.id, run.machine_of(each), header.branch)
+            for each in run.measurements
+            if not each.third_party
+        }
+        starts = self._starts(run, scopes)
+        pairings = pair(run, starts)
+        inherited: dict[Baseline, list[Scope]] = {}
+        for case, start in starts.items():
+            is_settled = case in pairings.rows or case in pairings.unpaired or not start.is_a_guess
+            if scopes[case] not in log.baselines and is_settled:
+                inherited.setdefault(start.baseline, []).append(scopes[case])
+        for baseline, its_scopes in inherited.items():
+            log.set_baseline(baseline, its_scopes, "first")
+
+        # Manual runs of a tree with uncommitted changes are left out of the history.
+        runs = [
+            x
+            for x in on_branch(self.earlier, header.branch)
+            if is_nightly(x.folder) or not x.header.dirty
+        ]
+        history = read_series([*runs, stored], self.warn)
+        evidence = gather_evidence(run, history, pairings, reviews, self.last, thresholds)
+        open_before = list(log.open.values())
+        comparator = Comparator(thresholds, level_for_one_look(len(evidence)), self.settings.drift)
+        updater = AlertUpdater(log, header, comparator)
+        updater.update(evidence)
+        alerts = self._alerts_of(run, scopes)
+        unjudged = tuple(self._unjudged(run, pairings))
+        notes = NightNotes(
+            (*itertools.chain(*pairings.rows.values()), *updater.context.history_rows),
+            tuple(reviews),
+            tuple(_notices(updater, len(log.open) - len(alerts))),
+            alerts,
+            {each.case.id: self._nights_unjudged(each.case) for each in unjudged},
+            unjudged,
+        )
+        return Night(run, notes, tuple(each for each in open_before if each.id not in log.open))
+
+    def _starts(self, run: Run, scopes: Mapping[Case, Scope]) -> dict[Case, Start]:
+        header = run.header
+        on_default = reversed(on_branch(self.earlier, self.lineage.default_branch))
+        alike = (each for each in on_default if {*each.header.suites} & {*header.suites})
+        last = self.last if self.last.header else LastNight.first_of(alike, header, self.warn)
+        known = [*scopes, *(each.case for each in last.measurements)]
+        legacy = {each.header.machine for each in self.earlier if each.header.branch is None}
+        if header.machine in legacy:  # a cluster's workers are not in a header
+            legacy |= {*map(run.machine_of, run.measurements)}
+        inheritance = Inheritance(self.log, header, self.lineage, known, legacy)
+        for case, scope in scopes.items():
+            inheritance.take_over(case, scope)
+        starts = {case: inheritance.start_of(case, scope) for case, scope in scopes.items()}
+        return {case: start for case, start in starts.items() if start}
+
+    def _alerts_of(self, run: Run, scopes: Mapping[Case, Scope]) -> tuple[Alert, ...]:
+        """Those that count tonight. One whose case has left the suites stays, and says so."""
+        header, found = run.header, []
+        machines = {header.machine, *(scope.machine for scope in scopes.values())}
+        branches = {
+            header.branch,
+            *([None] if header.branch == self.lineage.default_branch else []),
+        }
+        for alert in list(self.log.open.values()):
+            if alert.machine not in machines or alert.branch not in branches:
+                continue
+            if header.aliases.current(alert.case) not in scopes:
+                if not {*alert.suites}.intersection(self.suites) <= {*header.suites}:
+                    continue  # another suite's night has it
+                if alert.case.implementation in (UNKNOWN_IMPLEMENTATIONS, REFERENCE) and _is_mended(
+                    alert, run
+                ):
+                    self.log.close(alert, "fixed")
+                    continue
+                if not alert.has_left:
+                    self.log.raise_alert(replace(alert, has_left=True))
+            found.append(self.log.open[alert.id])
+        return tuple(found)
+
+    def _unjudged(self, run: Run, pairings: Pairings) -> Iterator[Unjudged]:
+        for each in (each for each in run.measurements if each.status.is_correct):
+            case, machine = each.case, run.machine_of(each)
+            row = undecided_row(pairings.rows.get(case, ()), self.settings.threshold_for)
+            if case in pairings.unpaired:
+                yield Unjudged(case, machine, pairings.unpaired[case], lacks_baseline=True)
+            elif row and row.interval:
+                nights = self._nights_unjudged(case)
+                limit = 1 + self.settings.threshold_for(case, row.metric) + MAX_HIDDEN_SLOWDOWN
+                reason = f"still inconclusive with more samples, at {units.change(row.interval)}"
+                reason += f", for {nights} nights running" if nights > 1 else ""
+                fails = row.interval.high > limit or nights >= MAX_NIGHTS_UNDECIDED
+                yield Unjudged(case, machine, reason, False, fails)
+
+    def _nights_unjudged(self, case: Case) -> int:
+        return self.last.notes.nights_unjudged.get(case.id, 0) + 1
+
+
+def _is_mended(stand_in: Alert, run: Run) -> bool:
+    """It stood for a file that did not load, or for a reference at fault."""
+    op = run.header.aliases.current(stand_in.case).op
+    others = [each for each in run.measurements if each.case.op == op]
+    is_absent = all(each.case.implementation != stand_in.case.implementation for each in others)
+    return is_absent and any(
+        each.status.is_correct or each.status is Status.WRONG for each in others
+    )
+
+
+def _notices(updater: AlertUpdater, open_elsewhere: int) -> Iterator[str]:
+    if updater.context.unexplained:
+        yield (
+            f"{len(updater.context.unexplained)} case(s) have slowed over time, and so have their "
+            "baselines: the machine may have changed. See `gradmark history` and `gradmark doctor`."
+        )
+    if updater.tonight.dirty:
+        yield "The tree has uncommitted changes, so no baseline can move to it."
+    if open_elsewhere:
+        yield f"Open on other machines, branches or suites: {units.count(open_elsewhere, 'alert')}."

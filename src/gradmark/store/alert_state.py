@@ -1,0 +1,142 @@
+"""What the alert file's events add up to."""
+
+from collections import defaultdict
+from dataclasses import replace
+from typing import assert_never
+
+from gradmark.model.alerts import Acceptance, Alert, Baseline, Scope
+from gradmark.model.case import MIN_ID_START
+from gradmark.store.alert_events import (
+    AcceptanceCleared,
+    Accepted,
+    BaselineSet,
+    Closed,
+    Delivery,
+    Event,
+    Moved,
+    Muted,
+    Raised,
+)
+
+
+class AlertState:
+    def __init__(self) -> None:
+        self.open: dict[str, Alert] = {}  # by id
+        self.raised: dict[str, Alert] = {}  # every alert there has been, by key
+        self.accepted: dict[Scope, Acceptance] = {}
+        self.baselines: dict[Scope, Baseline] = {}
+        self._ids: dict[Scope, str] = {}  # of the open alerts
+        self._ended: set[tuple[Scope, str]] = set()  # with the run that opened each
+        self._scopes: dict[str, list[Scope]] = defaultdict(list)
+        self._failed_to_send: dict[str, set[str]] = defaultdict(set)  # news, by destination
+        self._sent: dict[str, set[str]] = defaultdict(set)
+
+    def open_in(self, scope: Scope) -> Alert | None:
+        return self.open[self._ids[scope]] if scope in self._ids else None
+
+    def latest_with_id(self, word: str | None) -> Alert | None:
+        """Open or not. The word may be an op's name, so a very short one is no id."""
+        start = (word or "").lower()
+        alerts = (*self.open.values(), *reversed(self.raised.values()))
+        found = [x for x in alerts if len(start) >= MIN_ID_START and x.id.startswith(start)]
+        return next((each for each in found if each.id == start), found[0] if found else None)
+
+    def scopes_of(self, case_id: str) -> list[Scope]:
+        """Those that have had a baseline or an acceptance, the last to change first."""
+        return self._scopes.get(case_id, [])
+
+    def unsent_alerts(self, destination: str) -> list[Alert]:
+        """The open alerts that it has not been sent, and any whose sending failed."""
+        due = {alert.news for alert in self.open.values()} | self._failed_to_send[destination]
+        unsent = due - self._sent[destination]
+        return [
+            alert for alert in self.raised.values() if alert.news in unsent and not alert.is_muted
+        ]
+
+    def apply(self, event: Event) -> None:
+        match event:
+            case Raised(alert):
+                # A night may have been under way when its alert was accepted elsewhere.
+                if alert.scope.is_legacy or (alert.scope, alert.opened) not in self._ended:
+                    self._put(alert, event.is_update)
+            case Closed(scope, _, opened):
+                self._end(scope, opened)
+            case Accepted(scope, status, _, opened, symptoms):
+                ended = self._end(scope, opened)
+                if not status.is_correct:
+                    reason, machine = (ended.worst.reason, ended.machine) if ended else ("", None)
+                    self.accepted[scope] = Acceptance(status, symptoms, reason or "", machine)
+                    self._touch(scope)
+            case AcceptanceCleared(scope):
+                self.accepted.pop(scope, None)
+            case Muted(scope, until, _, opened):
+                if (muted := self.open_in(scope)) and muted.opened == opened:
+                    self.open[muted.id] = self.raised[muted.key] = replace(muted, muted_until=until)
+            case Moved():
+                self._move(event)
+            case BaselineSet():
+                self._set_baselines(event)
+            case Delivery(destination, news, succeeded):
+                (self._sent if succeeded else self._failed_to_send)[destination].update(news)
+            case _:
+                assert_never(event)
+
+    def _put(self, alert: Alert, is_update: bool = False) -> None:
+        """Ids are settled here, since two stores may each have given out the same one."""
+        old = self.open_in(alert.scope)
+        if old:
+            alert = replace(alert, own_id=old.own_id)
+        elif alert.id in self.open:
+            alert = replace(alert, own_id=alert.long_id)
+        if old and is_update:
+            alert = replace(alert, muted_until=None if _has_grown(old, alert) else old.muted_until)
+        self._ids[alert.scope] = alert.id
+        self.open[alert.id] = self.raised[alert.key] = alert
+
+    def _end(self, scope: Scope, opened: str | None) -> Alert | None:
+        alert = self.open_in(scope)
+        self._ended |= {(scope, opened)} if opened else set()
+        if alert is None or opened not in (None, alert.opened):
+            return None
+        return self.open.pop(self._ids.pop(scope))
+
+    def _move(self, event: Moved) -> None:
+        source, target = event.source, event.target
+        if (alert := self.open_in(source)) and not self.open_in(target):
+            self._end(source, None)
+            worst = replace(alert.worst, case=event.case)
+            own_id = None if alert.id == event.case.id else alert.id
+            self._put(replace(alert, worst=worst, branch=target.branch, own_id=own_id))
+        if source in self.accepted:
+            self.accepted.setdefault(target, self.accepted.pop(source))
+        # Every machine starts from format 1's baseline, so that one stays.
+        if not source.is_legacy:
+            self.baselines.pop(source, None)
+        self._touch(target)
+
+    def _set_baselines(self, event: BaselineSet) -> None:
+        for case_id in event.case_ids:
+            scope = Scope(case_id, event.machine, event.branch)
+            old = self.baselines.get(scope)
+            # Another store's night did not know of this one's baseline, or of its alert.
+            is_outranked = old is not None and (
+                event.cause == "first"
+                or (
+                    event.cause == "night"
+                    and scope in self._ids
+                    and old.commit != event.baseline.commit
+                )
+            )
+            if not is_outranked:
+                self.baselines[scope] = event.baseline
+                self._touch(scope)
+
+    def _touch(self, scope: Scope) -> None:
+        others = (each for each in self._scopes[scope.case_id] if each != scope)
+        self._scopes[scope.case_id] = [scope, *others]
+
+
+def _has_grown(old: Alert, new: Alert) -> bool:
+    """A mute covers what its author saw."""
+    before, after = old.worst.interval, new.worst.interval
+    return bool(before and after and after.ratio > before.ratio)
