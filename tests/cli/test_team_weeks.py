@@ -1,10 +1,13 @@
 """Weeks that could hide a regression, or invent one, with real nights in real repositories."""
 
+import json
 import shutil
+import subprocess
 
 import pytest
 
 from support import paced
+from support.projects import CHECKOUT, users_environment
 from support.webhook import webhook
 
 SIZED = """
@@ -138,7 +141,7 @@ def test_after_an_accepted_fault_a_worse_one_is_news(team):
     paced.set_pace(team, 1, factor=2.02)
     assert team.night().code == 3
     assert team.gradmark("alerts", "accept", "--op", "paced").code == 0
-    assert team.night().code == 0
+    assert team.night().json == []
     paced.set_pace(team, 1, factor=-2)
     assert team.night().code == 3
 
@@ -200,3 +203,38 @@ def test_a_clone_that_cannot_give_the_baseline_keeps_it(team, tmp_path, option):
 def test_a_repository_that_git_refuses_is_not_taken_for_none(team):
     outcome = team.gradmark("nightly", GIT_TEST_ASSUME_DIFFERENT_OWNER="1")
     assert outcome.code == 2 and "safe.directory" in outcome.err
+
+
+@pytest.mark.thorough
+def test_a_store_of_the_first_release_carries_on_with_no_new_alert(team, tmp_path):
+    archive = subprocess.run(["git", "archive", "b88fb4c"], cwd=CHECKOUT, capture_output=True)
+    if archive.returncode:
+        pytest.skip("needs this repository's history")
+    (tmp_path / "released").mkdir()
+    subprocess.run(["tar", "x"], input=archive.stdout, cwd=tmp_path / "released", check=True)
+
+    def released(*arguments):
+        command = [*team.prefix, *team.command, *arguments]
+        environment = users_environment() | {"PYTHONPATH": str(tmp_path / "released/src")}
+        return subprocess.run(
+            command, cwd=team.root, env=environment, capture_output=True, text=True
+        ).stdout
+
+    more = "\nop.implementation('{}', dtypes='float32')(lambda x: {})"
+    source = paced.OP + more.format("dearer", "plain(x)") + more.format("off", "3 * x")
+    team.write("ops/paced.py", source)
+    team.commit()
+    assert released("--version") == "gradmark 0.1.0\n"
+    released("nightly")
+    paced.set_pace(team, 4)
+    team.commit()
+    ids = {row["implementation"]: row["id"] for row in json.loads(released("nightly", "--json"))}
+    released("alerts", "accept", ids["dearer"], ids["off"])
+
+    assert [row["id"] for row in team.night().json] == [ids["plain"]]
+    assert (team.root / "results/alerts.jsonl").read_text().count('"event": "open"') == 3
+    team.git("switch", "--create", "fix")
+    assert team.night(1).code == 0 and len(team.gradmark("alerts", "--json").json) == 1
+    team.git("switch", "main")
+    team.git("merge", "fix")
+    assert team.night().code == 0 and team.gradmark("alerts", "--json").json == []

@@ -39,7 +39,7 @@ def test_old_runs_are_thinned_and_what_is_needed_stays(project):
         project.write(name, "x")
         for name in (
             "results/traces/a/whole.pt.trace.json",
-            "cache/extensions/a-1.so",
+            "../cache/extensions/a-1.so",
             "__pycache__/numba-1/a.nbi",
         )
     ]
@@ -47,13 +47,13 @@ def test_old_runs_are_thinned_and_what_is_needed_stays(project):
         project.write(name, "x")
         for name in (
             "results/traces/b/whole.pt.trace.json",
-            "cache/extensions/b-1.so",
+            "../cache/extensions/b-1.so",
             "results/notes.txt",
         )
     ]
     for path in (*old, new[-1]):
         os.utime(path, (0, 0))
-    steps, cache = steps_in(store), {"GRADMARK_CACHE": str(project.root / "cache")}
+    steps, cache = steps_in(store), {"GRADMARK_CACHE": str(project.root / "../cache")}
 
     listed = project.gradmark("prune", "--dry-run", "--json", **cache).json
     assert all(each.exists() for each in (*folders, *old))

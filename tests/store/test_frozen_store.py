@@ -2,17 +2,24 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 
 import gradmark
+from gradmark.config.settings import Settings
 from gradmark.model.alerts import Scope
+from gradmark.model.comparisons import by_case
+from gradmark.nightly.baselines import Pairings
+from gradmark.nightly.evidence import LastNight
+from gradmark.nightly.judging import Judge
+from gradmark.project.head import Lineage
 from gradmark.store.alert_events import event_from_json, event_to_json
 from gradmark.store.alert_log import AlertLog
 from gradmark.store.header_file import header_text
 from gradmark.store.night_notes import is_nightly, read_notes, write_notes
 from gradmark.store.run_writer import RunWriter
-from gradmark.store.runs import stored_runs
+from gradmark.store.runs import StoredRun, stored_runs
 from gradmark.store.series import read_series
 from support.surface import FIXTURES
 
@@ -102,3 +109,30 @@ def test_both_formats_open_side_by_side_with_modes_kept_apart(store):
     assert {(x.sizes, x.threshold) for x in newer if x.op == "loss"} == {
         ("tokens=64 vocabulary=1000", 0.1)
     }
+
+
+def test_its_alerts_keep_their_ids_on_a_later_night(store):
+    """With the same commit and figures as its last night, and so the same regressions."""
+    *earlier, last = stored_runs(store, pytest.fail)[:3]
+    rows = by_case(read_notes(last.folder, pytest.fail).comparisons)
+    header = replace(last.header, run_id="20270101T000000-000000", branch="main")
+    with RunWriter.create(store, header, list(rows)) as writer:
+        writer.append(last.read().measurements)
+        writer.seal()
+
+    def pair(run, starts):
+        moved = {case for case in rows if starts[case].baseline.commit == header.commit}
+        return Pairings({case: [] if case in moved else rows[case] for case in rows})
+
+    log, tonight = AlertLog(store, pytest.fail), StoredRun(writer.folder, header)
+    before, lineage = {*log.raised}, Lineage(None, "main")
+    judge = Judge(
+        log, Settings(), lineage, [*earlier, last], LastNight(), header.suites, pytest.fail
+    )
+    night = judge.judge(tonight.read(), tonight, (), pair)
+    assert sorted(each.id for each in night.notes.alerts) == [
+        "2e5cc7749b",
+        "38b0eb4dd0",
+        "8cdb3c1f49",
+    ]
+    assert {*AlertLog(store, pytest.fail).raised} == before

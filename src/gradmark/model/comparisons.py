@@ -8,6 +8,7 @@ from typing import Any
 from gradmark.model.case import Case
 from gradmark.model.environment import Environment, EnvironmentChanges
 from gradmark.model.findings import Review
+from gradmark.model.metrics import TIMES
 from gradmark.model.records import Interval, Measurement
 
 STATUS = "status"  # the metric of a case that one side did not measure
@@ -104,6 +105,8 @@ def by_case(comparisons: Iterable[Comparison]) -> dict[Case, list[Comparison]]:
 
 
 def nothing_was_compared(comparisons: Iterable[Comparison]) -> bool:
-    """Whether no case was measured on both sides, so that no regression could have shown."""
+    """Whether no case was timed on both sides, so that no regression could have shown."""
     rows = list(comparisons)
-    return bool(rows) and all(x.interval is None or x.verdict is Verdict.INCOMPARABLE for x in rows)
+    return bool(rows) and not any(
+        x.metric in TIMES and x.verdict is not Verdict.INCOMPARABLE for x in rows
+    )

@@ -7,10 +7,12 @@ from functools import cache
 from gradmark.model.alerts import Baseline, Scope
 from gradmark.model.case import Case
 from gradmark.model.records import RunHeader
-from gradmark.nightly.symptoms import symptoms_of
+from gradmark.nightly.symptoms import symptoms_accepted
 from gradmark.project.head import Lineage
 from gradmark.store.alert_events import Accepted, Moved
 from gradmark.store.alert_log import AlertLog
+
+NO_ALERT = "none"  # in place of a run's id, so that no open alert is closed
 
 
 @dataclass(frozen=True)
@@ -88,11 +90,8 @@ class Inheritance:
         branches = (scope.branch, self._lineage.default_branch, None)
         for source in (x for name in self._names(case) for x in self._log.scopes_of(name.id)):
             if (known := self._log.accepted.get(source)) and source.branch in branches:
-                symptoms = known.symptoms or (
-                    known.reason and symptoms_of(known.status, known.reason)
-                )
-                note = "as on another machine or branch"
-                self._log.append(Accepted(scope, known.status, note, "none", symptoms or {}))
+                note, symptoms = "as on another machine or branch", symptoms_accepted(known)
+                self._log.append(Accepted(scope, known.status, note, NO_ALERT, symptoms))
                 return
 
     def _best_of(self, cases: Sequence[Case], scope: Scope) -> Baseline | None:

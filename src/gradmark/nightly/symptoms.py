@@ -26,17 +26,20 @@ def symptoms_of(status: Status, reason: str, findings: Iterable[Finding] = ()) -
     return symptoms
 
 
+def symptoms_accepted(acceptance: Acceptance) -> Symptoms:
+    if acceptance.symptoms or not acceptance.reason:
+        return acceptance.symptoms
+    return _read(acceptance.status, acceptance.reason)
+
+
 def is_covered(alert: Alert, acceptance: Acceptance | None) -> bool:
     if acceptance is None or acceptance.status is not alert.status:
         return False
-    known, found = acceptance.symptoms, alert.symptoms
-    if not known:  # from format 1
-        if not acceptance.reason:
-            return True
-        known, found = (
-            _read(alert.status, acceptance.reason),
-            _read(alert.status, alert.worst.reason or ""),
-        )
+    known, found = symptoms_accepted(acceptance), alert.symptoms
+    if not known:
+        return True  # a merged store may not hold the alert that was accepted
+    if not any(name.startswith("[") for name in known):  # format 1 kept the reason alone
+        found = {name: size for name, size in found.items() if not name.startswith("[")}
     return all(name in known and size <= WORSE * known[name] for name, size in found.items())
 
 
