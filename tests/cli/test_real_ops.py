@@ -95,6 +95,7 @@ def test_waivers_and_an_implementation_for_inference_alone(project):
     assert "ok      cube/forward_only for inference" in project.gradmark("check", "-i", "f*").out
 
 
+@pytest.mark.thorough
 def test_entmax_is_registered_in_25_lines_and_its_nightly_is_green(project):
     source = (CHECKOUT / "examples/entmax_ops.py").read_text()
     project.write("ops/entmax_ops.py", source)

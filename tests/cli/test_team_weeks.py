@@ -46,6 +46,7 @@ def team(project):
     return project
 
 
+@pytest.mark.thorough
 def test_one_machines_gain_hides_no_loss_on_another(team):
     def pace(north, south):
         seconds = f"{{'north': {north}e-3, 'south': {south}e-3}}[os.environ['GRADMARK_MACHINE']]"

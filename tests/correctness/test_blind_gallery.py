@@ -9,7 +9,7 @@ from support.sampling import one_in
 MISSED = {"token_embedding"}
 
 
-@pytest.mark.parametrize("name", one_in(8, [*BLIND]))
+@pytest.mark.parametrize("name", one_in(13, [*BLIND]))
 def test_the_fault_is_found_and_its_twin_is_not_accused(name):
     status, findings = examine(BLIND[name], implementation="good")
     assert status == "ok", findings

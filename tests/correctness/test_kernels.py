@@ -4,7 +4,8 @@ import pytest
 import torch
 from torch.nn import functional
 
-from gallery.kernels import KERNELS, PROBE_FOR, lookup, tokens
+from gallery.kernels import KERNELS, PROBE_FOR
+from gallery.masks import lookup, tokens
 from gallery.parts import exhibit
 from gallery.scoring import check_one_case, examine
 from gradmark import assert_gradients

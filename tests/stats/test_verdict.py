@@ -36,15 +36,9 @@ def simulate(monkeypatch):
             each.measurement = replace(each.measurement, processes=processes)
 
     def simulate(ratio, noise, cases=1):
-        plans = [
-            SimpleNamespace(
-                skip_result=lambda case: None,
-                case_runner=lambda case, seconds=seconds: Simulated(seconds, noise),
-                settings=Settings(),
-            )
-            for seconds in (1e-3, 1e-3 * ratio)
-        ]
-        return pairing.pair(*plans, CASE, pairing.comparator_for(plans[1], cases))
+        sides, settings = [Simulated(x, noise) for x in (1e-3, 1e-3 * ratio)], Settings()
+        comparator = pairing.comparator_for(SimpleNamespace(settings=settings), cases)
+        return pairing.measure_until_decided(sides, comparator, 0, settings.compare_budget)
 
     monkeypatch.setattr(pairing, "run_round", run_round)
     return simulate

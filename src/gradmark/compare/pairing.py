@@ -61,7 +61,7 @@ def pair(
         if old_case.params != case.params and not (ours and theirs and ours.has_outputs_of(theirs)):
             old = absent(case)
         budget = budget or head.settings.compare_budget
-        found = _decided([old, new], comparator, first_round, budget)
+        found = measure_until_decided([old, new], comparator, first_round, budget)
     return Pairing(
         replace(found.old, case=case),
         replace(found.new, case=case),
@@ -82,7 +82,7 @@ def _task_of(side: Side) -> TaskDigest | None:
     return side.task if isinstance(side, CaseRunner) else None
 
 
-def _decided(
+def measure_until_decided(
     sides: Sequence[Side], comparator: Comparator, first_round: int, budget: float
 ) -> Pairing:
     """A change stands only if a second sample, from fresh processes, shows it too."""
