@@ -239,3 +239,16 @@ def test_a_store_of_the_first_release_carries_on_with_no_new_alert(team, tmp_pat
     team.git("switch", "main")
     team.git("merge", "fix")
     assert team.night().code == 0 and team.gradmark("alerts", "--json").json == []
+
+
+@pytest.mark.thorough
+def test_neither_an_earlier_commit_nor_an_uncommitted_fix_closes_an_alert(team):
+    team.night()
+    (alert,) = team.night(4).json
+    team.git("switch", "--detach", "HEAD~")
+    assert team.night().code == 0
+    team.git("switch", "main")
+    paced.set_pace(team, 1)
+    assert [row["id"] for row in team.gradmark("nightly", "--json").json] == [alert["id"]]
+    team.git("reset", "--hard", "HEAD~")
+    assert team.night().code == 0 and team.gradmark("alerts", "--json").json == []

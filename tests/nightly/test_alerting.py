@@ -54,9 +54,8 @@ class Nights:
         write_run(self.store, [new], len(self.codes), commit=commit, torch=torch)
         runs, log, rows = stored_runs(self.store, pytest.fail), self.log, None
         if paired and (baseline := log.baselines.get(SCOPE)):
-            rows = PAIRED.compare(
-                measurement([seconds / code * self.codes[baseline.commit]] * 8), new
-            )
+            times = [seconds / code * self.codes[baseline.commit]] * 8
+            rows = PAIRED.compare(measurement(times, peak_bytes=10**6), new)
         self.alerting = AlertUpdater(log, runs[-1].header, Comparator(PAIRED.thresholds, 0.01, 0.1))
         self.alerting.update({CASE: Evidence(new, read_series(runs, pytest.fail)[0], rows)})
         alert = self.log.open.get(CASE.id)
@@ -251,7 +250,7 @@ def test_a_mute_ends_by_itself_or_when_things_get_worse(nights):
         mute(-1)
         for _ in range(2):
             notify([hook.url], nights.log, pytest.fail)
-    assert len(hook.messages) == 2 and "its mute ended on" in hook.messages[1]
+    assert len(hook.messages) == 3 and "its mute ended on" in hook.messages[2]
 
 
 @pytest.mark.parametrize(
@@ -277,3 +276,15 @@ def test_what_is_posted_is_within_the_services_limit(nights, monkeypatch, url, f
         log.raise_alert(replace(slow, worst=replace(slow.worst, case=case)))
     notify([url], log, pytest.fail)
     assert len(posted) == 1 and limit / 2 < len(posted[0]) <= limit
+
+
+def test_a_mute_does_not_cover_another_metric(nights):
+    nights.night(peak_bytes=10**6)
+    alert = nights.night(2, peak_bytes=10**6)
+    nights.log.append(Muted(SCOPE, datetime.now(UTC) + timedelta(days=1), "", alert.opened))
+    assert nights.night(2, peak_bytes=10**6).is_muted
+    assert not nights.night(2, peak_bytes=10**8).is_muted
+
+
+def test_a_wrong_case_does_not_leave_the_list_by_being_skipped(nights):
+    assert nights.night(status=Status.WRONG) and nights.night(status=Status.SKIPPED)

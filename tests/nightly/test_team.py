@@ -42,6 +42,7 @@ class Commit:
     names: tuple[str, ...] = ("act",)  # today's last
     is_wrong: bool = False
     is_swept: bool = True
+    shape: tuple[int, ...] = CASE.shape
 
     @property
     def id(self):
@@ -57,6 +58,9 @@ class History:
 
     def common_ancestor(self, commit):
         return [each for each in self.commits[commit].ancestry if each in self.head.ancestry][-1]
+
+    def is_ancestor(self, older, newer):
+        return older in self.commits[newer].ancestry
 
     def is_on_default_branch(self, commit):
         return True
@@ -105,23 +109,22 @@ class Team(RuleBasedStateMachine):
     def break_or_drop_it_or_undo_that(self, branch, flag):
         self.commit(branch, **{flag: not getattr(self.tips[branch], flag)})
 
-    @rule(machine=MACHINES, branch=BRANCHES, can_pair=st.sampled_from([True, True, False]))
-    def night(self, machine, branch, can_pair):
-        tip, store, place = self.tips[branch], self.folder / machine, (machine, branch)
-        case = replace(CASE, op=tip.names[-1])
+    def judge(self, machine, branch, can_pair=True):
+        tip, store = self.tips[branch], self.folder / machine
+        case = replace(CASE, op=tip.names[-1], shape=tip.shape)
 
         def measure(commit):
             return measurement([1e-3 * commit.pace[machine]] * 8, case)
 
-        def pair(run, starts):
+        def pair(run, baselines):
             pairings = Pairings()
-            if case in starts and can_pair:
-                old = self.commits[starts[case].baseline.commit]
+            if case in baselines and can_pair:
+                old = self.commits[baselines[case].commit]
                 pairings.rows[case] = (
                     [] if tip.is_wrong else PAIRED.compare(measure(old), measure(tip))
                 )
-            elif case in starts:
-                pairings.fail([case], starts[case].baseline.commit, "the remote is away")
+            elif case in baselines:
+                pairings.fail([case], baselines[case].commit, "the remote is away")
             return pairings
 
         found = measurement([], case, Status.WRONG, reason="no") if tip.is_wrong else measure(tip)
@@ -150,7 +153,12 @@ class Team(RuleBasedStateMachine):
         )
         notes = judge.judge(stored.read(), stored, (), pair).notes
         write_notes(stored.folder, notes)
+        return notes
 
+    @rule(machine=MACHINES, branch=BRANCHES, can_pair=st.sampled_from([True, True, False]))
+    def night(self, machine, branch, can_pair):
+        tip, place = self.tips[branch], (machine, branch)
+        notes = self.judge(machine, branch, can_pair)
         self.latest[place] = pace = tip.pace[machine]
         is_judged = tip.is_swept and not tip.is_wrong and can_pair
         if is_judged:
@@ -200,3 +208,42 @@ class Team(RuleBasedStateMachine):
 
 TestTeam = Team.TestCase
 TestTeam.settings = settings(max_examples=25, stateful_step_count=25)
+
+
+@pytest.fixture
+def team():
+    found = Team()
+    yield found
+    found.teardown()
+
+
+def test_an_alias_that_comes_a_night_late_closes_nothing(team):
+    team.change_the_pace("main", 8, 8, "north")
+    team.commit("main", names=("late",))
+    assert [each.has_left for each in team.judge("north", "main").alerts] == [True]
+    team.commit("main", names=("act", "late"))
+    assert [(x.case.op, x.has_left) for x in team.judge("north", "main").alerts] == [
+        ("late", False)
+    ]
+
+
+def test_a_rename_that_is_undone_keeps_its_baseline(team):
+    team.rename("main")
+    team.night("north", "main", can_pair=True)
+    team.commit("main", names=("act",))
+    team.change_the_pace("main", 8, 8, "north")
+    assert team.owed == {("north", "main")}
+
+
+def test_a_new_shape_keeps_the_baseline_through_a_night_on_which_it_fails(team):
+    team.commit("main", shape=(9, 9), is_wrong=True)
+    team.judge("north", "main")
+    team.commit("main", is_wrong=False, pace={"north": 8})
+    assert [each.worst.metric for each in team.judge("north", "main").alerts] == ["total_s"]
+
+
+def test_a_branch_that_merges_main_is_held_to_what_main_accepted(team):
+    team.change_the_pace("main", 8, 8, "north")
+    team.a_person_speaks(0, is_muted=False)
+    team.tips["side"] = team.tips["main"]
+    assert team.judge("north", "side").alerts == ()

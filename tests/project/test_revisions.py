@@ -92,3 +92,13 @@ def test_the_branch_is_known_however_it_was_checked_out(project, monkeypatch):
         assert head_of(project).branch == revision
     monkeypatch.setenv("A_CI_BRANCH", "release")
     assert head_of(project).branch == "release"
+
+
+def test_a_tracked_file_outside_the_projects_folder_counts(project):
+    project.write("lib/kernel.py", "old")
+    root = project.write("bench/ops/mine.py", "").parents[1]
+    project.commit()
+    project.write("notes.txt", "untracked")
+    assert read_head(root, root / "results").dirty is False
+    project.write("lib/kernel.py", "new")
+    assert read_head(root, root / "results").dirty is True

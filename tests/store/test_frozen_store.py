@@ -120,8 +120,8 @@ def test_its_alerts_keep_their_ids_on_a_later_night(store):
         writer.append(last.read().measurements)
         writer.seal()
 
-    def pair(run, starts):
-        moved = {case for case in rows if starts[case].baseline.commit == header.commit}
+    def pair(run, baselines):
+        moved = {case for case in rows if baselines[case].commit == header.commit}
         return Pairings({case: [] if case in moved else rows[case] for case in rows})
 
     log, tonight = AlertLog(store, pytest.fail), StoredRun(writer.folder, header)

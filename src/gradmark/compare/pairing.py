@@ -11,7 +11,7 @@ from gradmark.compare.comparator import Comparator
 from gradmark.model.case import Case
 from gradmark.model.comparisons import Comparison, Verdict
 from gradmark.model.metrics import TIMES
-from gradmark.model.records import Measurement, absent
+from gradmark.model.records import Measurement, Status
 from gradmark.runner.plan import Plan
 from gradmark.stats.verdict import LOOKS, SCREENING_LEVEL, confirming_level, detectable
 from gradmark.workers.parent.case_runner import CaseRunner
@@ -58,8 +58,8 @@ def pair(
             old, new = _inspected(base, old_case, saved), _inspected(head, new_case, saved)
             ours, theirs = _task_of(new), _task_of(old)
         # A param that the old side lacks may ask for another result, and so for other work.
-        if old_case.params != case.params and not (ours and theirs and ours.has_outputs_of(theirs)):
-            old = absent(case)
+        if old_case.params != case.params and ours and theirs and not ours.has_outputs_of(theirs):
+            old = Measurement(case, Status.SKIPPED, "it lacks a param that changes the result")
         budget = budget or head.settings.compare_budget
         found = measure_until_decided([old, new], comparator, first_round, budget)
     return Pairing(

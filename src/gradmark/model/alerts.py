@@ -11,7 +11,7 @@ from gradmark.model.comparisons import Comparison
 from gradmark.model.environment import EnvironmentChanges
 from gradmark.model.records import Status
 
-Symptoms = Mapping[str, float]  # of a failure: what is wrong, and by how much
+Symptoms = Mapping[str, float]  # what is wrong or has regressed, and by how much
 
 
 class Scope(NamedTuple):
@@ -35,6 +35,7 @@ class Baseline:
     accepted_ratios: tuple[tuple[str, float], ...] = ()
     names: tuple[str, str] | None = None  # of the op and the implementation, if since renamed
     inputs: str | None = None  # the digest of the inputs in its history, if not the commit's own
+    is_a_guess: bool = False  # it is another case's, so that commit may not run this one
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -44,6 +45,7 @@ class Baseline:
             "slack": self.accepted_ratios,
             **({"names": self.names} if self.names else {}),
             **({"inputs": self.inputs} if self.inputs else {}),
+            **({"is_a_guess": True} if self.is_a_guess else {}),
         }
 
     @classmethod
@@ -56,6 +58,7 @@ class Baseline:
             accepted_ratios=tuple((metric, float(ratio)) for metric, ratio in fields["slack"]),
             names=(names[0], names[1]) if names else None,
             inputs=fields.get("inputs"),
+            is_a_guess=fields.get("is_a_guess", False),
         )
 
 
@@ -86,7 +89,7 @@ class Alert:
     environment_changes: EnvironmentChanges = field(default_factory=dict)
     branch: str | None = None
     own_id: str | None = None  # where it is not the case's: after a rename, or if that is taken
-    host: str | None = None  # its machine's CPU and memory, which outlast a card
+    host: str | None = None  # CPU and memory, if its machine may have lost its card and its label
     symptoms: Symptoms = field(default_factory=dict)
     has_left: bool = False  # its case is no longer in the suites
     muted_until: datetime | None = None

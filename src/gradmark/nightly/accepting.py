@@ -113,17 +113,15 @@ def reset(
 
     A slowdown that is open against it is accepted, since nothing could show it to be fixed.
     """
-    latest: dict[object, tuple[RunHeader, NightNotes]] = {}
-    for header, notes in nights:
-        latest.setdefault((header.machine, header.branch, header.suites), (header, notes))
-    found: dict[Scope, tuple[Unjudged, RunHeader]] = {}
-    for header, notes in latest.values():
-        for each in notes.unjudged:
-            scope = Scope(each.case.id, each.machine, header.branch)
-            old = log.baselines.get(scope)
-            is_lost = each.lacks_baseline and old is not None and old.commit != header.commit
-            if is_lost and wanted.has_place(each.machine, header.branch):
-                found.setdefault(scope, (each, header))
+    found = {
+        scope: (each, header)
+        for scope, each, header in _still_unjudged(nights)
+        if each.lacks_baseline
+        and wanted.has_place(each.machine, header.branch)
+        and scope in log.baselines
+        and log.baselines[scope].commit != header.commit
+        and log.baselines[scope].paired_from <= header.run_id
+    }
     cases = {*wanted.selection.apply([each.case for each, _ in found.values()])} if found else set()
     done = []
     for scope, (each, header) in found.items():
@@ -137,3 +135,19 @@ def reset(
             )
             done.append((each, header, alert))
     return done
+
+
+def _still_unjudged(nights: Nights) -> Iterator[tuple[Scope, Unjudged, RunHeader]]:
+    """What no later night on that machine and branch has had among its cases."""
+    later_suites: dict[object, set[str]] = {}
+    later_cases: set[object] = set()
+    for header, notes in nights:
+        place = header.machine, header.branch
+        if {*header.suites} <= later_suites.setdefault(place, set()):
+            continue
+        for each in notes.unjudged:
+            if (place, each.case) not in later_cases:
+                yield Scope(each.case.id, each.machine, header.branch), each, header
+        later_suites[place].update(header.suites)
+        later_cases.update((place, row.case) for row in notes.comparisons)
+        later_cases.update((place, each.case) for each in notes.unjudged)

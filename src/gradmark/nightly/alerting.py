@@ -32,7 +32,7 @@ class AlertUpdater:
     def update(self, by_case: Mapping[Case, Evidence]) -> None:
         watched = [each for each in by_case.values() if not each.measurement.third_party]
         for evidence in watched:
-            self._restart_history(evidence)
+            self._note_pairing(evidence)
         self._write_moves()
         skipped = [alert for alert in self.log.open.values() if alert.status is Status.SKIPPED]
         for evidence in watched:
@@ -47,17 +47,21 @@ class AlertUpdater:
             self.log.set_baseline(baseline, scopes, cause)
         self._moves.clear()
 
-    def _restart_history(self, evidence: Evidence) -> None:
-        """Times on other inputs are another series."""
+    def _note_pairing(self, evidence: Evidence) -> None:
+        """Once paired, a baseline is no guess. Times on other inputs are another series."""
         scope = self.context.scope_of(evidence)
         old = self.log.baselines.get(scope)
-        if old and evidence.paired is not None and evidence.new_inputs != old.inputs:
-            new = replace(old, history_from=self.tonight.run_id, inputs=evidence.new_inputs)
+        if old is None or evidence.paired is None:
+            return
+        new = replace(old, is_a_guess=False)
+        if evidence.new_inputs != old.inputs:
+            new = replace(new, history_from=self.tonight.run_id, inputs=evidence.new_inputs)
+        if new != old:
             self._moves[new, "night"].append(scope)
 
     def _close_if_its_card_is_back(self, alert: Alert, evidence: Evidence) -> None:
         """Without its card a machine has another label."""
-        is_here = alert.host in (None, evidence.series.runs[-1].environment.host)
+        is_here = alert.scope.is_legacy or alert.host == evidence.series.runs[-1].environment.host
         is_here &= alert.branch in (None, self.tonight.branch or "") and alert.case.device != "cpu"
         if is_here and evidence.measurement.status.is_correct:
             self.log.close(alert, "fixed")
@@ -66,7 +70,8 @@ class AlertUpdater:
         open_alert, status = self.log.open_in(scope), evidence.measurement.status
         if open_alert and open_alert.has_left:
             self.log.raise_alert(open_alert := replace(open_alert, has_left=False))
-        if open_alert and open_alert.status is Status.SKIPPED:
+        # A case that only ever raised may be declared unsupported.
+        if open_alert and not open_alert.status.is_failure:
             evidence = replace(evidence, could_run=True)
         alert, is_accepted = None, False
         for found in filter(None, (rule(evidence, self.context) for rule in RULES)):
@@ -76,11 +81,15 @@ class AlertUpdater:
             is_accepted = True
         if alert:
             self._raise(alert, open_alert or self._adopted(alert))
-        elif open_alert and self._has_recovered(open_alert, evidence):
+        elif (
+            open_alert
+            and (open_alert.dirty or not self.tonight.dirty)
+            and self._has_recovered(open_alert, evidence)
+        ):
             self.log.close(open_alert, "fixed" if status.is_correct else f"now {status}")
         if status.is_correct:
             is_failing = is_accepted or (alert and not alert.status.is_correct)
-            if not is_failing and scope in self.log.accepted:
+            if not (is_failing or self.tonight.dirty) and scope in self.log.accepted:
                 self.log.append(AcceptanceCleared(scope))
             self._move_baseline(scope, evidence)
 
@@ -94,14 +103,14 @@ class AlertUpdater:
     def _raise(self, alert: Alert, open_alert: Alert | None) -> None:
         if open_alert is None or _is_another(alert, open_alert):
             self.log.raise_alert(alert)
-        elif (new := alert.worst.interval) and (old := open_alert.worst.interval):
-            has_moved = abs(math.log(new.ratio / old.ratio)) > math.log(MIN_CHANGE_TO_UPDATE)
-            if has_moved or not {*open_alert.metrics} & {*alert.metrics}:
-                self.log.raise_alert(replace(open_alert, worst=alert.worst, metrics=alert.metrics))
-        elif not is_covered(alert, _as_accepted(open_alert)):
-            # Accepting it should cover tonight's fault, and a mute should not.
-            changed = replace(open_alert, worst=alert.worst, symptoms=alert.symptoms)
-            self.log.raise_alert(alert if open_alert.is_muted else changed)
+        elif _is_worse(alert, open_alert) and open_alert.is_muted:
+            self.log.raise_alert(alert)  # a mute covers only what its author saw
+        elif _is_worse(alert, open_alert) or _has_moved(alert, open_alert):
+            self.log.raise_alert(
+                replace(
+                    open_alert, worst=alert.worst, metrics=alert.metrics, symptoms=alert.symptoms
+                )
+            )
 
     def _has_recovered(self, alert: Alert, evidence: Evidence) -> bool:
         if not evidence.measurement.status.is_correct:
@@ -134,7 +143,11 @@ class AlertUpdater:
         if old is None:
             self._moves[Baseline(run.commit, run.run_id, run.run_id), "first"].append(scope)
             return
-        if self.log.open_in(scope) or run.dirty or not run.commit or run.commit == old.commit:
+        if self.log.open_in(scope) or run.dirty or not run.commit:
+            return
+        if run.commit == old.commit:
+            if old.accepted_ratios:  # the uncommitted changes that were accepted have gone
+                self._moves[replace(old, accepted_ratios=()), "night"].append(scope)
             return
         rows = evidence.paired or ()
         has_gained = any(
@@ -147,7 +160,7 @@ class AlertUpdater:
         is_decided = rows and not undecided_row(rows, self.comparator.thresholds)
         if evidence.is_new or not old.commit:
             self._moves[Baseline(run.commit, run.run_id, old.history_from), "night"].append(scope)
-        elif has_gained or (old.accepted_ratios and is_decided):
+        elif is_decided and (has_gained or old.accepted_ratios):
             moved = Baseline(run.commit, old.paired_from, old.history_from)
             self._moves[moved, "night"].append(scope)
 
@@ -157,5 +170,23 @@ def _is_another(first: Alert, second: Alert) -> bool:
     return first.status != second.status and not are_both_timed
 
 
-def _as_accepted(alert: Alert) -> Acceptance:
-    return Acceptance(alert.status, alert.symptoms, alert.worst.reason or "")
+def _is_worse(new: Alert, old: Alert) -> bool:
+    if not new.status.is_correct:
+        return not is_covered(new, Acceptance(old.status, old.symptoms, old.worst.reason or ""))
+    # One phase or another shows the same slowdown from night to night.
+    has_spread = (
+        {*new.metrics} - {*old.metrics} - (TIMES.keys() if TIMES.keys() & old.metrics else set())
+    )
+    has_grown = any(
+        ratio > MIN_CHANGE_TO_UPDATE * old.symptoms.get(metric, math.inf)
+        for metric, ratio in new.symptoms.items()
+    )
+    return bool(has_spread) or has_grown or (new.is_paired and not old.is_paired and old.is_muted)
+
+
+def _has_moved(new: Alert, old: Alert) -> bool:
+    if not (new.worst.interval and old.worst.interval):
+        return False
+    change = abs(math.log(new.worst.interval.ratio / old.worst.interval.ratio))
+    is_another_metric = not {*old.metrics} & {*new.metrics}
+    return change > math.log(MIN_CHANGE_TO_UPDATE) or is_another_metric or not old.symptoms

@@ -7,11 +7,11 @@ from functools import partial
 from gradmark.compare.checkouts import Checkouts, revision_label
 from gradmark.compare.comparator import Comparator, Thresholds
 from gradmark.compare.pairing import Pairing, comparator_for, pair
+from gradmark.model.alerts import Baseline
 from gradmark.model.case import Case
 from gradmark.model.comparisons import Comparison, Verdict
 from gradmark.model.errors import GradmarkError
 from gradmark.model.records import Measurement, Run, Status, absent
-from gradmark.nightly.inheritance import Start
 from gradmark.project.git import GitError
 from gradmark.runner.dispatch import dispatch
 from gradmark.runner.plan import Plan
@@ -31,7 +31,7 @@ class Pairings:
     new: set[Case] = field(default_factory=set)  # their baselines' commits do not have them
     new_inputs: dict[Case, str] = field(default_factory=dict)  # digests, where those changed
 
-    def add(self, pairing: Pairing, start: Start, machine: str) -> None:
+    def add(self, pairing: Pairing, baseline: Baseline, machine: str) -> None:
         case, old = pairing.new.case, pairing.old
         if pairing.machine != machine or pairing.new.status is Status.SKIPPED:
             self.unpaired[case] = "the machine that measured it has left the cluster"
@@ -40,11 +40,11 @@ class Pairings:
         elif old.status.is_correct:
             self.rows[case] = pairing.comparisons
             self.new_inputs |= {case: pairing.new_inputs} if pairing.new_inputs else {}
-        elif old == absent(case) or start.is_a_guess:
+        elif old == absent(case) or baseline.is_a_guess:
             self.new.add(case)
         else:
             shared = " on tonight's inputs" if pairing.new_inputs else ""
-            self.fail([case], start.baseline.commit, f"it is {old.status}{shared}: {old.reason}")
+            self.fail([case], baseline.commit, f"it is {old.status}{shared}: {old.reason}")
 
     def fail(self, cases: Sequence[Case], commit: str | None, why: str) -> None:
         cause = " ".join(why.split())[:600]
@@ -52,25 +52,25 @@ class Pairings:
         self.unpaired |= dict.fromkeys(cases, text)
 
 
-Pairer = Callable[[Run, Mapping[Case, Start]], Pairings]
+Pairer = Callable[[Run, Mapping[Case, Baseline]], Pairings]
 
 
-def without_git(run: Run, starts: Mapping[Case, Start]) -> Pairings:
+def without_git(run: Run, baselines: Mapping[Case, Baseline]) -> Pairings:
     pairings = Pairings()
-    for case, start in starts.items():
-        if start.baseline.commit:
-            pairings.fail([case], start.baseline.commit, "the project is not in a git repository")
+    for case, baseline in baselines.items():
+        if baseline.commit:
+            pairings.fail([case], baseline.commit, "the project is not in a git repository")
     return pairings
 
 
 def pair_with_baselines(
-    checkouts: Checkouts, head: Plan, bar: ProgressBar, run: Run, starts: Mapping[Case, Start]
+    checkouts: Checkouts, head: Plan, bar: ProgressBar, run: Run, baselines: Mapping[Case, Baseline]
 ) -> Pairings:
     pairings = Pairings()
     by_commit: dict[str, list[Case]] = {}
-    for case, start in starts.items():
-        if start.baseline.commit:
-            by_commit.setdefault(start.baseline.commit, []).append(case)
+    for case, baseline in baselines.items():
+        if baseline.commit:
+            by_commit.setdefault(baseline.commit, []).append(case)
     machines = {
         each.case: run.machine_of(each) for each in run.measurements if each.status.is_correct
     }
@@ -81,19 +81,17 @@ def pair_with_baselines(
             pairings.rows |= {case: [] for case in cases}
             continue
         ratios = {
-            x: dict(starts[x].baseline.accepted_ratios)
-            for x in cases
-            if starts[x].baseline.accepted_ratios
+            x: dict(baselines[x].accepted_ratios) for x in cases if baselines[x].accepted_ratios
         }
         comparator = replace(plain, thresholds=partial(_widened, plain.thresholds, ratios))
-        former = {x: names for x in cases if (names := _former(x, starts[x], head))}
+        former = {x: names for x in cases if (names := _former(x, baselines[x], head))}
         try:
             with checkouts.open(checkouts.repository.resolve(commit), head.fork_servers) as opened:
                 base = opened.with_cases(cases)
                 pairings.could_run |= {
                     case
                     for case in cases
-                    if not starts[case].is_a_guess
+                    if not baselines[case].is_a_guess
                     and not base.skip_result(base.catalogue.known_as(case, former.get(case, ())))
                 }
                 groups = [[case] for case in cases if case in machines]
@@ -103,7 +101,7 @@ def pair_with_baselines(
                         if isinstance(pairing, JobFailure):
                             pairings.fail([case], commit, pairing.reason)
                         else:
-                            pairings.add(pairing, starts[case], machines[case])
+                            pairings.add(pairing, baselines[case], machines[case])
         except ClusterError:
             raise
         except GradmarkError as error:
@@ -129,9 +127,9 @@ def undecided_row(rows: Sequence[Comparison], thresholds: Thresholds) -> Compari
     )
 
 
-def _former(case: Case, start: Start, head: Plan) -> list[Case]:
+def _former(case: Case, baseline: Baseline, head: Plan) -> list[Case]:
     """The baseline remembers its names, so an alias may be removed."""
-    names = start.baseline.names
+    names = baseline.names
     own = [replace(case, op=names[0], implementation=names[1])] if names else []
     return [*own, *head.catalogue.aliases.former(case)]
 

@@ -1,24 +1,18 @@
 """Which baseline a case starts from on a machine and a branch, and what else it takes over."""
 
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import cache
 
 from gradmark.model.alerts import Baseline, Scope
 from gradmark.model.case import Case
-from gradmark.model.records import RunHeader
+from gradmark.model.records import Measurement, RunHeader
 from gradmark.nightly.symptoms import symptoms_accepted
-from gradmark.project.head import Lineage
+from gradmark.project.head import USUAL_DEFAULTS, Lineage
 from gradmark.store.alert_events import Accepted, Moved
 from gradmark.store.alert_log import AlertLog
 
 NO_ALERT = "none"  # in place of a run's id, so that no open alert is closed
-
-
-@dataclass(frozen=True)
-class Start:
-    baseline: Baseline
-    is_a_guess: bool = False  # it is another case's, so that commit may not have this one
 
 
 class Inheritance:
@@ -35,34 +29,52 @@ class Inheritance:
         self._legacy_machines = legacy_machines
         self._is_default = tonight.branch == lineage.default_branch
         self._common_ancestor = cache(lineage.common_ancestor)
+        self._is_ancestor = cache(lineage.is_ancestor)
         self._is_on_default = cache(lineage.is_on_default_branch)
         self._relatives: dict[tuple[str, str], list[Case]] = {}
         for case in dict.fromkeys(map(tonight.aliases.current, known_cases)):
             self._relatives.setdefault((case.op, case.implementation), []).append(case)
 
-    def take_over(self, case: Case, scope: Scope) -> None:
-        """The baseline, the alert and the acceptance of its earlier names, and of format 1."""
-        log = self._log
-        for former in self._tonight.aliases.former(case):
+    def take_over(self, measurement: Measurement, scope: Scope, swept: Collection[Case]) -> None:
+        """What it had under other names, in format 1, or on the default branch."""
+        log, case = self._log, measurement.case
+        undone = [each for each in self._later_names(scope) if each not in swept]
+        for former in (*self._tonight.aliases.former(case), *undone):
             source = scope._replace(case_id=former.id)
             if baseline := log.baselines.get(source):
-                log.set_baseline(_under_names_of(former, baseline), [scope], "first")
+                log.set_baseline(_under_names_of(former, baseline), [scope], "rename")
             if baseline or source in log.accepted or log.open_in(source):
                 log.append(Moved(source, scope, case))
         for name in self._names(case):
             if self._owns(Scope(name.id), scope):
                 log.append(Moved(Scope(name.id), scope, case))
-        if scope not in log.baselines and scope not in log.accepted:
+        if not (measurement.status.is_correct or scope in log.accepted or log.open_in(scope)):
             self._copy_acceptance(case, scope)
+        self._follow_default_branch(scope)
 
-    def start_of(self, case: Case, scope: Scope) -> Start | None:
-        if scope in self._log.baselines:
-            return Start(self._log.baselines[scope])
-        if inherited := self._best_of([case], scope):
-            return Start(inherited)
+    def baseline_of(self, case: Case, scope: Scope) -> Baseline | None:
+        if found := self._log.baselines.get(scope) or self._best_of([case], scope):
+            return found
         # A commit that changes a sweep may slow the op too.
         guess = self._best_of(self._relatives.get((case.op, case.implementation), ()), scope)
-        return Start(self._with_no_history(guess), is_a_guess=True) if guess else None
+        return guess and replace(self._with_no_history(guess), is_a_guess=True)
+
+    def _later_names(self, scope: Scope) -> Iterator[Case]:
+        seen = set()
+        while scope not in seen and (later := self._log.renamed.get(scope)):
+            seen.add(scope)
+            yield later
+            scope = scope._replace(case_id=later.id)
+
+    def _follow_default_branch(self, scope: Scope) -> None:
+        """A branch that has merged the default one is held to what was accepted there."""
+        own = self._log.baselines.get(scope)
+        theirs = self._log.baselines.get(scope._replace(branch=self._lineage.default_branch))
+        if not (own and own.commit and theirs and theirs.commit) or own.commit == theirs.commit:
+            return
+        is_merged = self._common_ancestor(theirs.commit) == theirs.commit
+        if is_merged and self._is_ancestor(own.commit, theirs.commit):
+            self._log.set_baseline(self._with_no_history(theirs), [scope], "merge")
 
     def _with_no_history(self, baseline: Baseline) -> Baseline:
         run_id = self._tonight.run_id
@@ -87,9 +99,11 @@ class Inheritance:
 
     def _copy_acceptance(self, case: Case, scope: Scope) -> None:
         """A known failure is no news on another machine, or on a branch that has it too."""
-        branches = (scope.branch, self._lineage.default_branch, None)
+        own = self._log.baselines.get(scope)
+        is_new_here = own is None or own.is_a_guess
         for source in (x for name in self._names(case) for x in self._log.scopes_of(name.id)):
-            if (known := self._log.accepted.get(source)) and source.branch in branches:
+            is_upstream = source.branch == self._lineage.default_branch and not self._is_default
+            if (known := self._log.accepted.get(source)) and (is_new_here or is_upstream):
                 note, symptoms = "as on another machine or branch", symptoms_accepted(known)
                 self._log.append(Accepted(scope, known.status, note, NO_ALERT, symptoms))
                 return
@@ -126,7 +140,10 @@ class Inheritance:
         if ancestor := self._common_ancestor(baseline.commit):
             return replace(baseline, commit=ancestor)
         # This clone may lack the default branch's, which must not pass for a first night.
-        is_binding = source.branch in (None, self._lineage.default_branch) or not self._lineage.git
+        is_binding = (
+            source.branch in (None, self._lineage.default_branch, *USUAL_DEFAULTS)
+            or not self._lineage.git
+        )
         return baseline if is_binding else None
 
 

@@ -12,11 +12,11 @@ from gradmark.model.case import Case
 from gradmark.model.errors import Warn
 from gradmark.model.findings import REFERENCE, Review
 from gradmark.model.nights import NightNotes, Unjudged
-from gradmark.model.records import Run, Status
+from gradmark.model.records import Run, RunHeader, Status
 from gradmark.nightly.alerting import AlertUpdater
 from gradmark.nightly.baselines import Pairer, Pairings, undecided_row
 from gradmark.nightly.evidence import LastNight, gather_evidence
-from gradmark.nightly.inheritance import Inheritance, Start
+from gradmark.nightly.inheritance import Inheritance
 from gradmark.project.head import Lineage
 from gradmark.report import units
 from gradmark.stats.verdict import level_for_one_look
@@ -28,6 +28,7 @@ from gradmark.store.series import on_branch, read_series
 # A case that stays undecided fails the night once it could hide this slowdown, or on this night.
 MAX_HIDDEN_SLOWDOWN = 0.25  # beyond its threshold
 MAX_NIGHTS_UNDECIDED = 3
+RECENT_NIGHTS = 10  # searched for the cases that a new one may have replaced
 
 
 @dataclass(frozen=True)
@@ -54,15 +55,7 @@ class Judge:
             for each in run.measurements
             if not each.third_party
         }
-        starts = self._starts(run, scopes)
-        pairings = pair(run, starts)
-        inherited: dict[Baseline, list[Scope]] = {}
-        for case, start in starts.items():
-            is_settled = case in pairings.rows or case in pairings.unpaired or not start.is_a_guess
-            if scopes[case] not in log.baselines and is_settled:
-                inherited.setdefault(start.baseline, []).append(scopes[case])
-        for baseline, its_scopes in inherited.items():
-            log.set_baseline(baseline, its_scopes, "first")
+        pairings = pair(run, self._baselines(run, scopes))
 
         # Manual runs of a tree with uncommitted changes are left out of the history.
         runs = [
@@ -88,20 +81,37 @@ class Judge:
         )
         return Night(run, notes, tuple(each for each in open_before if each.id not in log.open))
 
-    def _starts(self, run: Run, scopes: Mapping[Case, Scope]) -> dict[Case, Start]:
+    def _baselines(self, run: Run, scopes: Mapping[Case, Scope]) -> dict[Case, Baseline]:
         header = run.header
-        on_default = reversed(on_branch(self.earlier, self.lineage.default_branch))
-        alike = (each for each in on_default if {*each.header.suites} & {*header.suites})
-        last = self.last if self.last.header else LastNight.first_of(alike, header, self.warn)
-        known = [*scopes, *(each.case for each in last.measurements)]
+        known = [*scopes, *(each.case for each in self.last.measurements)]
+        if {*scopes} - {*known[len(scopes) :]}:  # the sweep has changed, or this is a new branch
+            known += self._recent_cases(header)
         legacy = {each.header.machine for each in self.earlier if each.header.branch is None}
         if header.machine in legacy:  # a cluster's workers are not in a header
             legacy |= {*map(run.machine_of, run.measurements)}
         inheritance = Inheritance(self.log, header, self.lineage, known, legacy)
-        for case, scope in scopes.items():
-            inheritance.take_over(case, scope)
-        starts = {case: inheritance.start_of(case, scope) for case, scope in scopes.items()}
-        return {case: start for case, start in starts.items() if start}
+        for each in (each for each in run.measurements if each.case in scopes):
+            inheritance.take_over(each, scopes[each.case], scopes)
+        baselines = {
+            case: baseline
+            for case, scope in scopes.items()
+            if (baseline := inheritance.baseline_of(case, scope))
+        }
+        inherited: dict[Baseline, list[Scope]] = {}
+        for case, baseline in baselines.items():
+            if scopes[case] not in self.log.baselines:
+                inherited.setdefault(baseline, []).append(scopes[case])
+        for baseline, its_scopes in inherited.items():
+            self.log.set_baseline(baseline, its_scopes, "first")
+        return baselines
+
+    def _recent_cases(self, tonight: RunHeader) -> Iterator[Case]:
+        branches = (None, tonight.branch, self.lineage.default_branch)
+        nights = [x for x in self.earlier if x.header.branch in branches and is_nightly(x.folder)]
+        for night in nights[-RECENT_NIGHTS:]:
+            yield from (
+                x.case for x in LastNight.first_of([night], tonight, self.warn).measurements
+            )
 
     def _alerts_of(self, run: Run, scopes: Mapping[Case, Scope]) -> tuple[Alert, ...]:
         """Those that count tonight. One whose case has left the suites stays, and says so."""
@@ -162,6 +172,6 @@ def _notices(updater: AlertUpdater, open_elsewhere: int) -> Iterator[str]:
             "baselines: the machine may have changed. See `gradmark history` and `gradmark doctor`."
         )
     if updater.tonight.dirty:
-        yield "The tree has uncommitted changes, so no baseline can move to it."
+        yield "The tree has uncommitted changes, which move no baseline and fix no commit."
     if open_elsewhere:
         yield f"Open on other machines, branches or suites: {units.count(open_elsewhere, 'alert')}."

@@ -9,6 +9,7 @@ from gradmark.config.filters import Selection
 from gradmark.config.settings import Settings
 from gradmark.config.suites import UNKNOWN_IMPLEMENTATIONS, Suite
 from gradmark.model.case import Case
+from gradmark.model.commits import short_commit
 from gradmark.model.errors import Warn
 from gradmark.model.findings import REFERENCE
 from gradmark.model.records import Status
@@ -54,6 +55,14 @@ def nightly(
             new_header(head.suites, head.environment, at), aliases=head.catalogue.aliases
         )
         last = LastNight.among(earlier, header, warn)
+        if (
+            last.header
+            and last.header.machine == header.machine
+            and lineage.is_behind(at, last.header.commit)
+        ):
+            # An earlier commit fixes nothing, so it is judged as a branch of its own.
+            at = replace(at, branch=f"{at.branch}@{short_commit(at.commit or '')}")
+            header, last = replace(header, branch=at.branch), LastNight()
         # On a cluster, only the machine that has an alert can show that it is fixed.
         placement = {
             x.case.point: x.machine for x in log.open.values() if x.branch in (None, at.branch)

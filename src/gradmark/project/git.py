@@ -153,12 +153,17 @@ class Git:
 
 
 def is_dirty(root: Path, store: Path) -> bool:
-    """Whether the project differs from HEAD, stored runs, caches and reports aside."""
-    git, excluded = Git(root), [":(exclude,glob)**/__pycache__/**"]
-    if store.resolve().is_relative_to(root) and store.resolve() != root:
-        excluded.append(f":(exclude,literal){store.resolve().relative_to(root)}")
-    top = git.top_level()
-    return not all(_is_output(change, top) for change in git.changes(excluded))
+    """Whether the project differs from HEAD, stored runs, caches and reports aside.
+
+    A revision's copy holds the whole repository, so a tracked file counts wherever it lies.
+    """
+    top, prefix = Git(root).top_level(), Git(root).prefix()
+    excluded = [":(exclude,glob)**/__pycache__/**"]
+    if store.resolve().is_relative_to(top) and store.resolve() not in (root, top):
+        excluded.append(f":(exclude,literal){store.resolve().relative_to(top)}")
+    changes = Git(top).changes(excluded)
+    own = (x for x in changes if not x.startswith("??") or x[3:].startswith(prefix))
+    return not all(_is_output(change, top) for change in own)
 
 
 def _is_output(change: str, top: Path) -> bool:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from gradmark.project.git import Git, GitError, NoRepositoryError, is_dirty
 
+USUAL_DEFAULTS = ("main", "master")
 DETACHED = "(detached)"
 # Where CI checks out a bare commit, these name its branch: GitHub, GitLab, Jenkins and Buildkite.
 _CI_VARIABLES = (
@@ -56,6 +57,16 @@ class Lineage:
         except GitError:
             return None
 
+    def is_ancestor(self, older: str, newer: str) -> bool:
+        return bool(self.git and self.git.is_ancestor(older, newer))
+
+    def is_behind(self, head: Head, commit: str | None) -> bool:
+        """Whether its branch has gone on to that commit, and has not been reset since."""
+        if not (self.git and head.commit and commit) or commit == head.commit:
+            return False
+        is_older = self.is_ancestor(head.commit, commit)
+        return is_older and head.branch in self.git.branches("--contains", commit)
+
     def is_on_default_branch(self, commit: str) -> bool:
         try:
             return not self.git or self.default_branch in self.git.branches("--contains", commit)
@@ -64,7 +75,7 @@ class Lineage:
 
 
 def _default_of(git: Git) -> str | None:
-    usual = (name for name in ("main", "master") if name in git.branches())
+    usual = (name for name in USUAL_DEFAULTS if name in git.branches())
     return git.default_of_origin() or next(usual, None)
 
 

@@ -9,8 +9,8 @@ from gradmark.model.alerts import Alert, Baseline, Scope, Symptoms, symptoms_fro
 from gradmark.model.case import Case
 from gradmark.model.records import Status
 
-# Why a baseline was set. In merged stores, only a person's outranks what is already there.
-Cause = Literal["first", "night", "person"]
+# Why a baseline was set. That decides whether it outranks what a merged store already holds.
+Cause = Literal["first", "night", "rename", "merge", "person"]
 
 
 @dataclass(frozen=True)

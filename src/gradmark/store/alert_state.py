@@ -5,11 +5,12 @@ from dataclasses import replace
 from typing import assert_never
 
 from gradmark.model.alerts import Acceptance, Alert, Baseline, Scope
-from gradmark.model.case import MIN_ID_START
+from gradmark.model.case import MIN_ID_START, Case
 from gradmark.store.alert_events import (
     AcceptanceCleared,
     Accepted,
     BaselineSet,
+    Cause,
     Closed,
     Delivery,
     Event,
@@ -25,6 +26,8 @@ class AlertState:
         self.raised: dict[str, Alert] = {}  # every alert there has been, by key
         self.accepted: dict[Scope, Acceptance] = {}
         self.baselines: dict[Scope, Baseline] = {}
+        self.renamed: dict[Scope, Case] = {}  # what each became, in case that is undone
+        self._causes: dict[Scope, Cause] = {}  # of the baselines
         self._ids: dict[Scope, str] = {}  # of the open alerts
         self._ended: set[tuple[Scope, str]] = set()  # with the run that opened each
         self._scopes: dict[str, list[Scope]] = defaultdict(list)
@@ -89,7 +92,7 @@ class AlertState:
         elif alert.id in self.open:
             alert = replace(alert, own_id=alert.long_id)
         if old and is_update:
-            alert = replace(alert, muted_until=None if _has_grown(old, alert) else old.muted_until)
+            alert = replace(alert, muted_until=old.muted_until)
         self._ids[alert.scope] = alert.id
         self.open[alert.id] = self.raised[alert.key] = alert
 
@@ -112,31 +115,26 @@ class AlertState:
         # Every machine starts from format 1's baseline, so that one stays.
         if not source.is_legacy:
             self.baselines.pop(source, None)
+            self.renamed[source] = event.case
+            self.renamed.pop(target, None)
         self._touch(target)
 
     def _set_baselines(self, event: BaselineSet) -> None:
         for case_id in event.case_ids:
             scope = Scope(case_id, event.machine, event.branch)
-            old = self.baselines.get(scope)
-            # Another store's night did not know of this one's baseline, or of its alert.
-            is_outranked = old is not None and (
-                event.cause == "first"
-                or (
-                    event.cause == "night"
-                    and scope in self._ids
-                    and old.commit != event.baseline.commit
-                )
-            )
-            if not is_outranked:
-                self.baselines[scope] = event.baseline
+            if not self._is_outranked(event, scope):
+                self.baselines[scope], self._causes[scope] = event.baseline, event.cause
                 self._touch(scope)
+
+    def _is_outranked(self, event: BaselineSet, scope: Scope) -> bool:
+        """Another store's night did not know of this one's baseline, or of its alert."""
+        old = self.baselines.get(scope)
+        if old is None:
+            return False
+        if event.cause == "night":
+            return scope in self._ids and old.commit != event.baseline.commit
+        return event.cause == "first" or (event.cause, self._causes[scope]) == ("rename", "person")
 
     def _touch(self, scope: Scope) -> None:
         others = (each for each in self._scopes[scope.case_id] if each != scope)
         self._scopes[scope.case_id] = [scope, *others]
-
-
-def _has_grown(old: Alert, new: Alert) -> bool:
-    """A mute covers what its author saw."""
-    before, after = old.worst.interval, new.worst.interval
-    return bool(before and after and after.ratio > before.ratio)

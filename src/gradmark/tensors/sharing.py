@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -41,17 +42,25 @@ def with_saved_leaves(inputs: Inputs, path: Path) -> Inputs:
             x for x in _names(inputs, position) if positions_match or not x.startswith("input ")
         )
         theirs = next((saved["leaves"][x] for x in names if x in saved["leaves"]), own)
-        leaves[position] = theirs if _kind(theirs) == _kind(own) else own
+        if _kind(theirs) == _kind(own):
+            leaves[position] = theirs.numpy()[()] if _is_array(leaves[position]) else theirs
     tensors = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor)}
     return replace(inputs, leaves=tuple(leaves), shared=find_shared_memory(tensors))
 
 
 def _portable(inputs: Inputs) -> dict[int, Any]:
     def is_plain(value: object) -> bool:
+        if type(value) is dict:
+            return is_plain([*value, *value.values()])
         is_list = isinstance(value, tuple | list) and type(value) in (tuple, list)
         return all(map(is_plain, value)) if is_list else type(value) in _PLAIN  # type: ignore[call-overload]
 
-    return {i: x for i, x in enumerate(inputs.leaves) if type(x) is Tensor or is_plain(x)}
+    arrays = {i: torch.tensor(np.array(x)) for i, x in enumerate(inputs.leaves) if _is_array(x)}
+    return arrays | {i: x for i, x in enumerate(inputs.leaves) if type(x) is Tensor or is_plain(x)}
+
+
+def _is_array(value: object) -> bool:
+    return isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc"
 
 
 def _names(inputs: Inputs, position: int) -> list[str]:
