@@ -90,3 +90,21 @@ def test_no_compiler(source, monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     with pytest.raises(UnavailableError, match="no-such-compiler does not run"):
         load_extension("tiny", source)
+
+
+@pytest.mark.parametrize("way", ["-isystem", "-iquote", "-include", "CPATH", "macro"])
+def test_a_header_counts_however_the_compiler_finds_it(project, source, monkeypatch, way):
+    header = project.write("../other #1/value.h", "#define ANSWER 1").resolve()
+    including = {"-include": "", "macro": '#define FILE_NAME "value.h"\n#include FILE_NAME'}
+    source.with_name("answer.h").write_text(including.get(way, '#include "value.h"'))
+    flags = {"-include": [way, str(header)], "CPATH": [], "macro": [f"-I{header.parent}"]}
+    flags = flags.get(way, [way, str(header.parent)])
+    if way == "CPATH":
+        monkeypatch.setenv("CPATH", str(header.parent))
+    answers = []
+    for value in (1, 1, 2):
+        header.write_text(f"#define ANSWER {value}")
+        answers.append(
+            load_extension("tiny", [source, project.write("last.cpp", "")], flags=flags).answer
+        )
+    assert (answers, builds(source)) == ([1, 1, 2], 2)

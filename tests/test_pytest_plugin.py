@@ -87,3 +87,26 @@ def test_it_collects_nothing_and_imports_no_torch_in_another_project(tmp_path):
     outcome = run_pytest(other, "suites")
     assert "gradmark" in outcome.out.partition("plugins:")[2].partition("\n")[0]
     assert "collected 1 item" in outcome.out and outcome.code == 0
+
+
+def test_saving_under_xdist_is_refused(user):
+    outcome = run_pytest(user, "suites", "-n", "2", "--gradmark-save")
+    assert outcome.code == 4 and "add -n 0" in outcome.err
+
+
+@pytest.mark.thorough
+def test_a_change_to_a_numba_helper_in_another_file_is_seen(project):
+    ops = """
+        import numba, torch
+        from gradmark import Op
+        from helper import double
+
+        factor = numba.njit(cache=True)(lambda: double(1.0))
+        op = Op("doubled", inputs=torch.randn, reference=lambda x: 2 * x)
+        op.implementation("numba")(lambda x: factor() * x)
+    """
+    project.write("ops/doubled.py", ops)
+    project.write("suites/mine.toml", '[[sweep]]\nop = "doubled"\nshape = "4x5"')
+    for factor, code in (("2.0", 0), ("2.01", 1)):
+        project.write("helper.py", f"import numba\ndouble = numba.njit(lambda x: {factor} * x)")
+        assert run_pytest(project, "suites").code == code

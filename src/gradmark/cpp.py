@@ -4,18 +4,16 @@ import hashlib
 import importlib.util
 import os
 import re
-import subprocess
 import sys
 import sysconfig
-import tempfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock
 
 from gradmark.model.errors import BuildError
+from gradmark.system.cached_build import CachedBuild
 from gradmark.system.caches import extension_cache
 from gradmark.system.compiler import Compiler, find_compiler
 from gradmark.system.hardware import cpu_features, cpu_model
@@ -32,7 +30,7 @@ def load_extension(
 
     Args:
         name: A C identifier. The sources see it as `TORCH_EXTENSION_NAME`.
-        sources: The files to compile. Headers beside them or under a `-I` flag are followed.
+        sources: The files to compile. A change to any header that they include builds them again.
         flags: More compiler and linker flags.
 
     Returns:
@@ -53,23 +51,27 @@ def load_extension(
         if not path.is_file():
             raise BuildError(f"extension {name}: there is no file {path}")
     compiler = find_compiler()
-    texts = _read_with_headers(paths, flags)
+    texts_by_path = _read_with_headers(paths, flags)
+    texts = list(texts_by_path.values())
     is_module = any(b"PYBIND11_MODULE" in text for text in texts)
-    library = extension_cache() / f"{name}-{_build_key(compiler, flags, texts)}.so"
+    stem = extension_cache() / f"{name}-{_build_key(compiler, flags, texts)}"
+    build = CachedBuild(
+        stem, [*texts_by_path, *_toolchain()], [paths[0].parent, *_folders_in(flags)]
+    )
+    library = build.library() or build.run(_command(name, compiler, paths, flags, is_module), name)
     if library not in _loaded:
-        if not library.exists():
-            _build(library, _command(name, compiler, paths, flags, is_module), name)
         _loaded[library] = _open(library, name, is_module)
     return _loaded[library]
 
 
-def _read_with_headers(sources: list[Path], flags: Sequence[str]) -> list[bytes]:
-    """The text of the sources and of every header of the user's that they reach."""
-    folders = [
-        Path(flag[2:] or following)
-        for flag, following in zip(flags, [*flags[1:], ""], strict=False)
-        if flag.startswith("-I")
-    ]
+def _folders_in(flags: Sequence[str]) -> list[Path]:
+    pairs = zip(flags, [*flags[1:], ""], strict=False)
+    return [Path(flag[2:] or following) for flag, following in pairs if flag.startswith("-I")]
+
+
+def _read_with_headers(sources: list[Path], flags: Sequence[str]) -> dict[Path, bytes]:
+    """The sources, and the headers that they plainly include from beside them or under a -I."""
+    folders = _folders_in(flags)
     texts: dict[Path, bytes] = {}
     pending = list(sources)
     while pending:
@@ -80,15 +82,22 @@ def _read_with_headers(sources: list[Path], flags: Sequence[str]) -> list[bytes]
         for header in map(os.fsdecode, _INCLUDE.findall(texts[path])):
             candidates = (folder / header for folder in (path.parent, *folders))
             pending += [candidate.resolve() for candidate in candidates if candidate.is_file()]
-    return list(texts.values())
+    return texts
 
 
 def _build_key(compiler: Compiler, flags: Sequence[str], texts: list[bytes]) -> str:
     torch_build = (torch.__version__, torch.version.git_version, sys.implementation.cache_tag)
     # Headers count by their text, so that a copy of a project in another folder is not built again.
     others = tuple(flag for flag in flags if not flag.startswith("-I"))
+    others += tuple(os.environ.get(name, "") for name in ("CPATH", "CPLUS_INCLUDE_PATH"))
     parts = (compiler, others, cpu_model(), cpu_features(), torch_build, texts)
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:20]
+
+
+def _toolchain() -> list[Path]:
+    """Folders whose headers change only with a version that is in the key."""
+    own = (Path(torch.__file__).parent, Path(sysconfig.get_path("include")))
+    return [each.resolve() for each in (*own, Path("/usr/include"), Path("/usr/lib"))]
 
 
 def _command(
@@ -113,28 +122,6 @@ def _command(
         f"-L{home / 'lib'}",
         *libraries,
     ]
-
-
-def _build(library: Path, command: list[str], name: str) -> None:
-    """Build aside, then rename. The system releases the lock if this process is killed."""
-    try:
-        library.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(library.with_suffix(".lock")):
-            if library.exists():
-                return
-            with tempfile.TemporaryDirectory(dir=library.parent, prefix="building-") as folder:
-                built = Path(folder) / library.name
-                done = subprocess.run(
-                    [*command, "-o", str(built)], capture_output=True, text=True, errors="replace"
-                )
-                if done.returncode:
-                    raise BuildError(f"extension {name} did not compile:\n{done.stderr.strip()}")
-                built.replace(library)
-    except OSError as error:
-        raise BuildError(
-            f"extension {name}: cannot build in {library.parent} ({error.strerror}); "
-            "set GRADMARK_CACHE to a writable folder"
-        ) from None
 
 
 def _open(library: Path, name: str, is_module: bool) -> Any:

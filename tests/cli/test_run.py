@@ -218,3 +218,27 @@ def test_numba_gets_each_cases_threads_and_sees_a_change_in_another_file(project
     assert project.gradmark("run").code == 0
     project.write("helper.py", "import numba\ndouble = numba.njit(lambda x: 2.01 * x)")
     assert project.gradmark("run").code == 3
+
+
+@pytest.mark.thorough
+def test_a_compiled_custom_op_gets_todays_backward(project, tmp_path):
+    ops = """
+        import torch
+        from gradmark import Op
+
+        @torch.library.custom_op("mine::square", mutates_args=())
+        def square(x: torch.Tensor) -> torch.Tensor:
+            return x * x
+
+        square.register_fake(torch.empty_like)
+        square.register_autograd(
+            lambda ctx, g: FACTOR * ctx.saved_tensors[0] * g,
+            setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
+        )
+        op = Op("square", inputs=torch.randn, reference=torch.square)
+        op.implementation("compiled")(torch.compile(lambda x: square(x)))
+    """
+    project.write("suites/mine.toml", '[[sweep]]\nop = "square"\nshape = "4x5"')
+    for factor, code in (("2.0", 0), ("3", 3)):
+        project.write("ops/square.py", ops.replace("FACTOR", factor))
+        assert project.gradmark("run", TORCHINDUCTOR_CACHE_DIR=str(tmp_path / "cache")).code == code

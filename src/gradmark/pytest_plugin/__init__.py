@@ -16,6 +16,14 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption("--gradmark-results", metavar="DIR", help="The store. Implies --gradmark-save.")
 
 
+def pytest_configure(config: pytest.Config) -> None:
+    saves = config.getoption("gradmark_save") or config.getoption("gradmark_results")
+    if saves and config.getoption("dist", "no") != "no":
+        raise pytest.UsageError(
+            "a run cannot be saved under pytest-xdist, which turns timing off; add -n 0"
+        )
+
+
 def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Collector | None:
     """Only a suite that is asked for, by its own name or its folder's, or through `testpaths`."""
     is_named = parent.session.isinitpath(file_path)

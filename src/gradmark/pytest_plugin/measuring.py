@@ -1,5 +1,6 @@
 """Checks a case, times it with pytest-benchmark's fixture, and saves the run if asked."""
 
+import sys
 import warnings
 from dataclasses import replace
 from pathlib import Path
@@ -38,6 +39,8 @@ class ProjectSession:
         given = config.invocation_params.dir / Path(results).expanduser() if results else None
         self._store = given or root / settings.store
         self._saves = bool(results or config.getoption("gradmark_save"))
+        self._patches = pytest.MonkeyPatch()
+        config.add_cleanup(self._patches.undo)
         self._fork_servers = ForkServerPool(1)
         config.add_cleanup(self._fork_servers.__exit__)
         self._plan = prepare(project, settings, self._fork_servers)
@@ -86,8 +89,13 @@ class ProjectSession:
             terminalreporter.write_line(f"gradmark: {self._summary_line}")
 
     def _measure(self, case: Case, benchmark: Any) -> Measurement:
+        spec = self._plan.case_spec(case)
+        if spec.numba_cache:  # Numba's own notices no change to a helper in another file
+            self._patches.setenv("NUMBA_CACHE_DIR", str(spec.numba_cache))
+            if numba := sys.modules.get("numba"):
+                numba.config.reload_config()
         # The first that was found, since a built-in op of the same name may be imported later.
-        op = self._ops.setdefault(case.op, find_op(case.op, self._plan.case_spec(case).files))
+        op = self._ops.setdefault(case.op, find_op(case.op, spec.files))
         runner = InProcessCaseRunner(op, case, self._plan.settings)
         runner.inspect()
         if runner.is_running:

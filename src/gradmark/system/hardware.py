@@ -24,21 +24,32 @@ def cpu_governor() -> str | None:
     return read_system_file("/sys/devices/system/cpu/cpu0/cpufreq/scaling_governor")
 
 
-def cpu_quota(cgroup: str = "/sys/fs/cgroup") -> float | None:
-    """The CPUs' worth of time that a container may use, under cgroups 2 or 1."""
-    old = (
-        read_system_file(f"{cgroup}/cpu/cpu.cfs_{name}_us") or "" for name in ("quota", "period")
-    )
-    quota, _, period = (read_system_file(f"{cgroup}/cpu.max") or " ".join(old)).partition(" ")
-    return int(quota) / int(period) if quota.isdigit() and period.isdigit() else None
+def cpu_quota(
+    cgroup: str = "/sys/fs/cgroup", membership: str = "/proc/self/cgroup"
+) -> float | None:
+    """The CPUs' worth of time that a container or a job may use, under cgroups 2 or 1."""
+    texts = [read_system_file(f"{x}/cpu.max") or "" for x in _groups(cgroup, membership, "")]
+    for folder in _groups(cgroup, membership, "cpu"):
+        old = (read_system_file(f"{folder}/cpu.cfs_{x}_us") or "" for x in ("quota", "period"))
+        texts.append(" ".join(old))
+    pairs = (text.partition(" ")[::2] for text in texts)
+    return min((int(a) / int(b) for a, b in pairs if a.isdigit() and b.isdigit()), default=None)
 
 
-def memory_bytes(cgroup: str = "/sys/fs/cgroup") -> int:
-    """The machine's memory, or a container's share of it."""
+def memory_bytes(cgroup: str = "/sys/fs/cgroup", membership: str = "/proc/self/cgroup") -> int:
+    """The machine's memory, or a container's or a job's share of it."""
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    files = (f"{cgroup}/memory.max", f"{cgroup}/memory/memory.limit_in_bytes")
+    files = [f"{folder}/memory.max" for folder in _groups(cgroup, membership, "")]
+    files += [f"{x}/memory.limit_in_bytes" for x in _groups(cgroup, membership, "memory")]
     limits = (read_system_file(file) or "" for file in files)
     return min([physical, *(int(limit) for limit in limits if limit.isdigit())])
+
+
+def _groups(cgroup: str, membership: str, controller: str) -> list[Path]:
+    """This process's group and all above it, since each may set a limit. Version 2 names none."""
+    lines = (line.split(":", 2) for line in (read_system_file(membership) or "").splitlines())
+    own = Path(next((path for _, names, path in lines if controller in names.split(",")), "/"))
+    return [Path(cgroup, controller, each.relative_to("/")) for each in (own, *own.parents)]
 
 
 @functools.cache

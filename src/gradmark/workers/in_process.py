@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import torch
+from torch._functorch import config as functorch_config
 
 from gradmark.config.settings import Settings
 from gradmark.model.case import Case
@@ -59,6 +60,8 @@ def process_state_restored() -> Iterator[None]:
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         if torch.cuda.is_available():
             stack.callback(torch.cuda.set_device, torch.cuda.current_device())
+        # This cache would replay a custom op's earlier backward.
+        stack.enter_context(functorch_config.patch(enable_autograd_cache=False))
         stack.enter_context(random_state_kept())
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())

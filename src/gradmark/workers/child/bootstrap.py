@@ -6,6 +6,7 @@ It loads this copy of gradmark by its path, so that nothing else of this install
 import gc
 import importlib
 import importlib.util
+import os
 import sys
 from pathlib import Path
 
@@ -17,4 +18,8 @@ if __name__ == "__main__":
     assert spec is not None and spec.loader is not None
     sys.modules["gradmark"] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules["gradmark"])
-    importlib.import_module("gradmark.workers.child.fork_server").serve(int(sys.argv[1]))
+    cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
+    server = importlib.import_module("gradmark.workers.child.fork_server")
+    if cpus:  # under OMP_PROC_BIND, loading OpenMP has bound this thread to the first of them
+        os.sched_setaffinity(0, cpus)
+    server.serve(int(sys.argv[1]))

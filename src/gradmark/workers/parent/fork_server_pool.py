@@ -24,6 +24,8 @@ _ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
     "TORCHINDUCTOR_COMPILE_THREADS": "1",
+    # This cache's key leaves out a custom op's registered backward, so it would replay an old one.
+    "TORCHINDUCTOR_AUTOGRAD_CACHE": "0",
     "OBJC_DISABLE_INITIALIZE_FORK_SAFETY": "YES",
     # Or a preloaded module that asks whether CUDA is available would start its driver.
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
