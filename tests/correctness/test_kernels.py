@@ -74,3 +74,8 @@ def test_assert_gradients_names_the_reference_alone():
     with pytest.raises(AssertionError) as raised:
         assert_gradients(lookup(), (torch.randn(5, 3), torch.tensor([0, 2, 2])), padded)
     assert str(raised.value).startswith("[reference]") and "[agreement]" not in str(raised.value)
+
+
+def test_a_largest_value_that_lies_in_no_window_does_not_hide_the_windows():
+    op = KERNELS["infinite_window"]
+    assert examine(op, 7, ["filled"], "bad_no_index")[0] == "suspect"

@@ -68,7 +68,7 @@ def _is_masked_by_infinity(subject: Subject, position: int) -> bool:
     if mask_positions(reference.inputs):
         return False  # its callers mask by that, and `indices` varies it
     count = len(reference.evaluation.outputs)
-    for place in values.flatten().argsort(descending=True)[:3]:
+    for place in values.flatten().argsort(descending=True)[:8]:  # one may lie in no window
         places = (torch.arange(values.numel()) == place).view(values.shape)
         answer = reference.at(
             reference.wide.with_leaf(position, values.masked_fill(places, -math.inf))
@@ -81,8 +81,9 @@ def _is_masked_by_infinity(subject: Subject, position: int) -> bool:
             else (new, old)
             for new, old in zip(answer[:count], reference.answer, strict=False)
         ]
-        if all(new.isfinite().all() for new, _ in elsewhere):
-            return not all(torch.equal(new, old) for new, old in elsewhere)
+        is_absorbed = all(new.isfinite().all() for new, _ in elsewhere)
+        if is_absorbed and not all(torch.equal(new, old) for new, old in elsewhere):
+            return True
     return False
 
 
