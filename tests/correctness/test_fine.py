@@ -154,3 +154,8 @@ def test_a_reference_that_computes_in_float32_is_held_to_its_derivative_too():
     op = exhibit("leaky", reference, reference)
     op.implementation("half", dtypes="bfloat16")(reference)
     assert [examine(op, 0, ["reference"], name)[0] for name in ("it", "half")] == ["wrong"] * 2
+
+
+def test_torchs_fused_attention_is_not_accused_at_extreme_scales():
+    status, findings = examine(HALF["fused_attention"], 0, ["scales", "stability"], "good")
+    assert status == "ok", findings

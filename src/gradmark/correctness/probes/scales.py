@@ -97,8 +97,7 @@ def stability_trials(subject: Subject) -> Iterator[Trial]:
     if not subject.usual.inputs.differentiated:
         return
     every = subject.usual.inputs.differentiated
-    beyond_float16 = [1e5] if dtype == torch.bfloat16 else []
-    for factor in (30, 100, 1e3, *beyond_float16, 1e-3, 1e-6):
+    for factor in (30, 100, 1e3, 1e-3, 1e-6):
         label = f"inputs times {factor:g}"
         yield Trial(label, partial(run, factor, 0, every), "warning", dtype=dtype)
     for moved in dict.fromkeys([every[:1], every]):
