@@ -22,6 +22,7 @@ def with_probes(
     as_base_has_them = [base.catalogue.known_as(case, aliases.former(case)) for case in cases]
     old = [_renamed(x, aliases) for x in review_plan(base.with_cases(as_base_has_them), bar)]
     new = review_plan(head.with_cases(cases), bar)
+    added = tuple(new_findings(old, new))
     rows = [
         Comparison(
             _first_case(review, cases),
@@ -31,7 +32,7 @@ def with_probes(
             third_party=review.third_party,
         )
         for verdict, words, reviews in (
-            (Verdict.REGRESSED, "new", new_findings(old, new)),
+            (Verdict.REGRESSED, "new", added),
             (Verdict.IMPROVED, "fixed", _fixed(old, new)),
         )
         for review in reviews
@@ -50,7 +51,7 @@ def with_probes(
     return replace(
         compared,
         comparisons=(*compared.comparisons, *rows),
-        new_findings=tuple(new_findings(old, new)),
+        new_findings=added,
     )
 
 

@@ -12,7 +12,7 @@ from gradmark.correctness.reference import Reference, flatten, largest
 from gradmark.correctness.tolerance import Tolerance
 from gradmark.model.op import Contract
 from gradmark.tensors.calls import Call, Evaluation, call_forward
-from gradmark.tensors.inputs import Callee
+from gradmark.tensors.inputs import Callee, Inputs
 from gradmark.tensors.leaves import coarsest
 from gradmark.tensors.results import Results
 
@@ -32,6 +32,12 @@ class Mismatch:
     off: Tensor | None = None
     dtype: torch.dtype = torch.float64  # its own
     cause: str | None = None  # the likely one, where the judgement that found it tells
+
+    def index_in(self, evaluation: Evaluation, inputs: Inputs) -> int:
+        """Among the tensors of an answer."""
+        if not self.is_gradient:
+            return self.position
+        return len(evaluation.outputs) + inputs.differentiated.index(self.position)
 
     def __str__(self) -> str:
         return f"{'the gradient of ' if self.is_gradient else ''}{self.name} {self.description}"

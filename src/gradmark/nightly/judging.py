@@ -83,8 +83,9 @@ class Judge:
 
     def _baselines(self, run: Run, scopes: Mapping[Case, Scope]) -> dict[Case, Baseline]:
         header = run.header
-        known = [*scopes, *(each.case for each in self.last.measurements)]
-        if {*scopes} - {*known[len(scopes) :]}:  # the sweep has changed, or this is a new branch
+        last_cases = [each.case for each in self.last.measurements]
+        known = [*scopes, *last_cases]
+        if {*scopes} - {*last_cases}:  # the sweep has changed, or this is a new branch
             known += self._recent_cases(header)
         legacy = {each.header.machine for each in self.earlier if each.header.branch is None}
         if header.machine in legacy:  # a cluster's workers are not in a header

@@ -66,6 +66,11 @@ class Inputs:
     def unchecked(self) -> list[str]:
         return [f"{place} is {kind}" for place, kind in self.structure.unchecked]
 
+    @property
+    def tensor_arguments(self) -> list[int]:
+        """The positions of the tensors that a caller passes, and no module holds."""
+        return [i for i in self.positions_of("plain") if isinstance(self.leaves[i], Tensor)]
+
     def name_of(self, position: int) -> str:
         return self.structure.leaves[position].name
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import TypeGuard
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,6 +17,11 @@ def is_floating(value: object) -> TypeGuard[Tensor]:
 def is_inexact(value: object) -> TypeGuard[Tensor]:
     """Floating or complex, so that it can have a gradient."""
     return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
+
+
+def is_numeric_array(value: object) -> bool:
+    """A NumPy array or scalar that torch can hold."""
+    return isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc"
 
 
 def unusual_kind(tensor: Tensor) -> str | None:

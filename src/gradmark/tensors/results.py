@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradmark.tensors.leaves import as_real, is_inexact, unusual_kind
+from gradmark.tensors.leaves import as_real, is_inexact, is_numeric_array, unusual_kind
 from gradmark.tensors.trees import Child, open_container, tensors_within
 
 
@@ -27,7 +27,7 @@ def flatten_results(returned: object, dtype: torch.dtype, device: torch.device) 
         if isinstance(value, int | float):
             wide = torch.promote_types(dtype, torch.float32) if isinstance(value, float) else None
             value = torch.tensor(value, dtype=wide, device=device)
-        elif isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
+        elif is_numeric_array(value):
             value = torch.tensor(np.array(value), device=device)
         if isinstance(value, Tensor):
             tensors.append(as_real(_dense(value)))

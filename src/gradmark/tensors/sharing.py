@@ -11,6 +11,7 @@ from torch import Tensor
 
 from gradmark.tensors.copies import find_shared_memory
 from gradmark.tensors.inputs import Inputs
+from gradmark.tensors.leaves import is_numeric_array
 
 _PLAIN = (bool, int, float, str, type(None))
 
@@ -43,7 +44,7 @@ def with_saved_leaves(inputs: Inputs, path: Path) -> Inputs:
         )
         theirs = next((saved["leaves"][x] for x in names if x in saved["leaves"]), own)
         if _kind(theirs) == _kind(own):
-            leaves[position] = theirs.numpy()[()] if _is_array(leaves[position]) else theirs
+            leaves[position] = theirs.numpy()[()] if is_numeric_array(leaves[position]) else theirs
     tensors = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor)}
     return replace(inputs, leaves=tuple(leaves), shared=find_shared_memory(tensors))
 
@@ -55,12 +56,10 @@ def _portable(inputs: Inputs) -> dict[int, Any]:
         is_list = isinstance(value, tuple | list) and type(value) in (tuple, list)
         return all(map(is_plain, value)) if is_list else type(value) in _PLAIN  # type: ignore[call-overload]
 
-    arrays = {i: torch.tensor(np.array(x)) for i, x in enumerate(inputs.leaves) if _is_array(x)}
+    arrays = {
+        i: torch.tensor(np.array(x)) for i, x in enumerate(inputs.leaves) if is_numeric_array(x)
+    }
     return arrays | {i: x for i, x in enumerate(inputs.leaves) if type(x) is Tensor or is_plain(x)}
-
-
-def _is_array(value: object) -> bool:
-    return isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc"
 
 
 def _names(inputs: Inputs, position: int) -> list[str]:

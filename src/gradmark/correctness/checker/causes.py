@@ -29,11 +29,9 @@ class _Clues:
 
     def again(self, change: Callable[[Tensor], Tensor] = torch.clone) -> Tensor:
         """The tensor at fault, from another call with changed cotangents."""
-        inputs, index = self.fault.inputs, self.mismatch.position
+        inputs = self.fault.inputs
         evaluation = self.subject.evaluate(inputs, map_cotangents(change, self.fault.cotangents))
-        if self.mismatch.is_gradient:
-            index = len(evaluation.outputs) + inputs.differentiated.index(index)
-        return flatten(evaluation, inputs)[index]
+        return flatten(evaluation, inputs)[self.mismatch.index_in(evaluation, inputs)]
 
 
 def diagnose(subject: Subject, fault: Fault) -> str | None:

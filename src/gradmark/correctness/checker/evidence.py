@@ -27,7 +27,7 @@ def is_unstable(reference: Reference, mismatch: Mismatch) -> bool:
     """Whether a few roundings of the input move the reference as far as the disagreement."""
     if mismatch.off is None or mismatch.actual is None or mismatch.expected is None:
         return False
-    index = _index_of(reference, mismatch)
+    index = mismatch.index_in(reference.evaluation, reference.inputs)
     own = mismatch.dtype if mismatch.dtype.is_floating_point else reference.inputs.dtype
     size = 4 * torch.finfo(coarsest([own, reference.precision])).eps
     moved = torch.zeros_like(reference.answer[index])
@@ -91,7 +91,7 @@ def is_cancellation(function: Callee, reference: Reference, mismatch: Mismatch) 
     """
     if mismatch.off is None or mismatch.actual is None or mismatch.expected is None:
         return False
-    index, off = _index_of(reference, mismatch), mismatch.off.reshape(-1)
+    index, off = mismatch.index_in(reference.evaluation, reference.inputs), mismatch.off.reshape(-1)
     first = (mismatch.actual - mismatch.expected).reshape(-1)[off]
 
     def share_that_recurs(size: float, seed: int) -> float:
@@ -111,11 +111,3 @@ def is_cancellation(function: Callee, reference: Reference, mismatch: Mismatch) 
         return False  # an overflow, or a result that changes from call to call
     misses = (seed for seed in range(8) if share_that_recurs(0.04, seed) < 1 / 3)
     return len([*itertools.islice(misses, 2)]) == 2
-
-
-def _index_of(reference: Reference, mismatch: Mismatch) -> int:
-    """Among the tensors of an answer."""
-    if not mismatch.is_gradient:
-        return mismatch.position
-    differentiated = reference.inputs.differentiated
-    return len(reference.evaluation.outputs) + differentiated.index(mismatch.position)

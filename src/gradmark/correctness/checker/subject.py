@@ -38,6 +38,8 @@ class ExtraTolerance:
 
 
 NO_EXTRA_TOLERANCE = ExtraTolerance()
+# For ties and zeros: terms cancel there, and a guard such as 1e-12 under a root shows.
+AT_SPECIAL_POINTS = ExtraTolerance(1e-5, 1e-5, 1e-5)
 
 
 @dataclass(frozen=True)
@@ -88,6 +90,11 @@ class Subject:
     @property
     def is_two_dimensional(self) -> bool:
         return bool(self.shapes) and len(self.shapes[0]) == 2
+
+    @property
+    def training_dtype(self) -> torch.dtype:
+        """float32, or else the most precise that it takes."""
+        return torch.float32 if torch.float32 in self.dtypes else self.dtypes[0]
 
     def another(self, inputs: Inputs) -> Inputs:
         """The same shapes with other values."""

@@ -5,14 +5,13 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from gradmark.correctness.checker.subject import ExtraTolerance, Subject
+from gradmark.correctness.checker.subject import AT_SPECIAL_POINTS, Subject
 from gradmark.correctness.checker.trial import Fault, NoEvidenceError, RaisedError, Trial
 from gradmark.tensors.inputs import Callee, Inputs, OnLeaves
 from gradmark.tensors.results import Results
 
 MAX_PAIRS = 6
 _CAUSE = "it tells its arguments apart by their identity or address, or works in one of them"
-_ROOM_FOR_CANCELLATION = ExtraTolerance(1e-5, 1e-5, 1e-5)
 
 
 def trials(subject: Subject) -> Iterator[Trial]:
@@ -27,7 +26,7 @@ def trials(subject: Subject) -> Iterator[Trial]:
             return OnLeaves(call)
 
         both = subject.through(joined(subject.function), joined(subject.reference))
-        return both.compare(both.oracle(inputs, extra=_ROOM_FOR_CANCELLATION), both.forward(inputs))
+        return both.compare(both.oracle(inputs, extra=AT_SPECIAL_POINTS), both.forward(inputs))
 
     def run(first: int, second: int, inputs: Inputs) -> Fault | None:
         if not _can_be_one(inputs, first, second):

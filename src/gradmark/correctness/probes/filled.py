@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from gradmark.correctness.checker.evidence import is_singular
-from gradmark.correctness.checker.subject import ExtraTolerance, Subject
-from gradmark.correctness.checker.trial import Fault, NoEvidenceError, Trial
+from gradmark.correctness.checker.subject import AT_SPECIAL_POINTS, Subject
+from gradmark.correctness.checker.trial import Fault, NoEvidenceError, Trial, in_implementation
 from gradmark.correctness.probes.indices import mask_positions
 from gradmark.correctness.probes.regions import REGIONS, filled, places_of, shapes_for
 from gradmark.correctness.probes.scales import is_non_finite
@@ -19,7 +19,6 @@ from gradmark.tensors.calls import Evaluation
 from gradmark.tensors.inputs import Inputs
 
 MAX_VARIED = 4
-_ROOM_FOR_A_GUARD = ExtraTolerance(1e-5, 1e-5, 1e-5)  # such as 1e-12 under a root
 _AT_ZERO = "it divides by a norm or an input that is zero, or takes a wrong branch there"
 _AT_INFINITY = "-inf minus -inf, 0 · inf, or an index that no element ever replaces"
 
@@ -29,7 +28,7 @@ def trials(subject: Subject) -> Iterator[Trial]:
         if (inputs.leaves[position] > 0).all():
             raise NoEvidenceError("an input that is always positive may have that as its domain")
         varied = inputs.with_leaf(position, filled(position, region, 0, inputs))
-        oracle = subject.oracle(varied, extra=_ROOM_FOR_A_GUARD)
+        oracle = subject.oracle(varied, extra=AT_SPECIAL_POINTS)
         fault = subject.compare(oracle, subject.forward(varied))
         if fault and not is_non_finite(fault) and is_singular(oracle.reference, subject.usual):
             raise NoEvidenceError("the op has no derivative of any kind here")
@@ -38,11 +37,12 @@ def trials(subject: Subject) -> Iterator[Trial]:
     def infinities(position: int, region: str, inputs: Inputs) -> Fault | None:
         places = places_of(region, inputs.leaves[position])
         varied = inputs.with_leaf(position, filled(position, region, -math.inf, inputs))
-        oracle = subject.oracle(varied, extra=_ROOM_FOR_A_GUARD, must_be_finite=False)
+        oracle = subject.oracle(varied, extra=AT_SPECIAL_POINTS, must_be_finite=False)
         call = subject.forward(varied)
         if malformed := oracle.malformed(call.results):
             return Fault(malformed[0], varied)
-        evaluation = subject.evaluate(varied, oracle.reference.cotangents)
+        with in_implementation("backward"):
+            evaluation = call.finish(oracle.reference.cotangents)
         return subject.compare_results(
             oracle, _excused(oracle.reference, evaluation, position, places)
         )

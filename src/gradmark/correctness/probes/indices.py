@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from gradmark.correctness.checker.soundness import own_contradiction
-from gradmark.correctness.checker.subject import ExtraTolerance, Subject
+from gradmark.correctness.checker.subject import AT_SPECIAL_POINTS, Subject
 from gradmark.correctness.checker.trial import Fault, NoEvidenceError, Trial
 from gradmark.correctness.probes.regions import REGIONS, filled, shapes_for
 from gradmark.correctness.probes.scales import is_non_finite
@@ -22,7 +22,6 @@ from gradmark.tensors.inputs import Inputs
 
 MAX_VARIED = 4
 Change = Callable[[Inputs], Tensor]
-_ROOM_FOR_CANCELLATION = ExtraTolerance(1e-5, 1e-5, 1e-5)
 _IF_NOT_ALLOWED = "; if the op takes no such input, have its reference raise on it"
 _REPEATS = "backward writes where it should add, or passes a gradient to an overwritten value"
 _ENDS = "an index is off by one, or one value is taken to mean padding"
@@ -36,7 +35,7 @@ def trials(subject: Subject) -> Iterator[Trial]:
         varied = inputs.with_leaf(position, change(inputs))
         # The mean loss over no labels is NaN, and its gradient is still defined.
         is_a_mask = position in mask_positions(inputs)
-        oracle = subject.oracle(varied, extra=_ROOM_FOR_CANCELLATION, must_be_finite=is_a_mask)
+        oracle = subject.oracle(varied, extra=AT_SPECIAL_POINTS, must_be_finite=is_a_mask)
         fault = subject.compare(oracle, subject.forward(varied))
         if fault is None:
             return None

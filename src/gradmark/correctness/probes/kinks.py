@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gradmark.correctness.checker.evidence import is_singular
-from gradmark.correctness.checker.subject import ExtraTolerance, Subject
+from gradmark.correctness.checker.subject import AT_SPECIAL_POINTS, Subject
 from gradmark.correctness.checker.trial import Fault, NoEvidenceError, Trial
 from gradmark.correctness.oracle import Mismatch
 from gradmark.correctness.probes.scales import is_non_finite
@@ -60,8 +60,7 @@ DERIVATIONS: dict[str, Callable[[Inputs], Inputs]] = {
 def trials(subject: Subject) -> Iterator[Trial]:
     def run(derive: Callable[[Inputs], Inputs], inputs: Inputs) -> Fault | None:
         tied = derive(inputs)
-        # The extra tolerance leaves room for a guard such as 1e-12 under a root.
-        fault = subject.judge(tied, extra=ExtraTolerance(1e-5, 1e-5, 1e-5))
+        fault = subject.judge(tied, extra=AT_SPECIAL_POINTS)
         if fault is None:
             return None
         is_a_value = isinstance(fault.what, Mismatch) and not fault.what.is_gradient

@@ -81,7 +81,7 @@ def trials(subject: Subject) -> Iterator[Trial]:
         return fault
 
     usual = subject.usual.inputs
-    tensors = _tensors(usual)
+    tensors = usual.tensor_arguments  # a module's own are always dense
     every = (*(usual.leaves[position] for position in tensors), *subject.usual.evaluation.outputs)
     layouts = LAYOUTS | (_FOR_MORE_DIMENSIONS if any(x.ndim > 2 for x in every) else {})
     cause = "it reads memory as if the input were contiguous"
@@ -129,15 +129,10 @@ def in_layouts(layouts: Sequence[Layout | None], inputs: Inputs) -> tuple[Inputs
     return strided, strided.with_leaves(dense)
 
 
-def _tensors(inputs: Inputs) -> list[int]:
-    """Less a module's own, which are always dense."""
-    return [i for i in inputs.positions_of("plain") if isinstance(inputs.leaves[i], Tensor)]
-
-
 def _assigned(layouts: Sequence[Layout | None], inputs: Inputs) -> dict[int, Layout]:
     return {
         position: layout
-        for position, layout in zip(_tensors(inputs), itertools.cycle(layouts))
+        for position, layout in zip(inputs.tensor_arguments, itertools.cycle(layouts))
         # No caller can hand over repeated rows to be written to.
         if layout and not (layout is _expanded and position in inputs.writable)
     }

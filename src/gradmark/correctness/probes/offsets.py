@@ -90,7 +90,7 @@ def trials(subject: Subject) -> Iterator[Trial]:
     if not subject.shapes or subject.usual.is_random:
         return
     usual = subject.usual.inputs
-    tensors = [i for i in usual.positions_of("plain") if isinstance(usual.leaves[i], Tensor)]
+    tensors = usual.tensor_arguments
     calls = {
         subject.name_of(position): (partial(with_input, position), usual.leaves[position].ndim)
         for position in tensors[:MAX_VARIED]
@@ -98,7 +98,7 @@ def trials(subject: Subject) -> Iterator[Trial]:
     }
     if not usual.is_inference:
         calls["grad_output"] = partial(with_cotangent), subject.usual.evaluation.outputs[0].ndim
-    dtype = torch.float32 if torch.float32 in subject.dtypes else subject.dtypes[0]
+    dtype = subject.training_dtype
     # A batch of two would need a stride beyond the limit, which no kernel takes for 32 bits.
     shapes = dict.fromkeys(
         [subject.shapes[0], tuple(4 if x == 2 else x for x in subject.shapes[0])]

@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from gradmark.correctness.checker.subject import Subject
 from gradmark.correctness.checker.trial import Fault, Trial
@@ -54,6 +53,6 @@ def trials(subject: Subject) -> Iterator[Trial]:
         return
     for index in [i for i, x in enumerate(reference.is_attached) if x][:MAX_VARIED]:
         yield trial(reference.results.names[index], partial(_changing_a_result, index))
-    tensors = [i for i in usual.positions_of("plain") if isinstance(usual.leaves[i], Tensor)]
+    tensors = usual.tensor_arguments
     for position in tensors[:MAX_VARIED]:
         yield trial(subject.name_of(position), partial(_changing_an_input, position))

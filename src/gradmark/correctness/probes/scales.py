@@ -61,7 +61,7 @@ def trials(subject: Subject) -> Iterator[Trial]:
 
 def stability_trials(subject: Subject) -> Iterator[Trial]:
     """In float32, or its only dtype. A gross error counts, if the reference is accurate there."""
-    dtype = torch.float32 if torch.float32 in subject.dtypes else subject.dtypes[0]
+    dtype = subject.training_dtype
 
     accurate = max(1e-3, 2 * torch.finfo(dtype).eps)
 

@@ -17,7 +17,7 @@ from gradmark.tensors.results import Results
 
 def autocast_trials(subject: Subject) -> Iterator[Trial]:
     """Backward runs outside the context, as torch advises."""
-    dtype = torch.float32 if torch.float32 in subject.dtypes else subject.dtypes[0]
+    dtype = subject.training_dtype
     lower = torch.float16 if dtype == torch.float16 else torch.bfloat16
 
     def run(inputs: Inputs) -> Fault | None:

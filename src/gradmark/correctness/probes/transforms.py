@@ -77,7 +77,7 @@ def compile_trials(subject: Subject) -> Iterator[Trial]:
             return subject.compare(oracle, subject.through(compiled).forward(inputs))
 
     cause = "the compiler changes the result, or the code takes another path while it is traced"
-    dtype = torch.float32 if torch.float32 in subject.dtypes else subject.dtypes[0]
+    dtype = subject.training_dtype
     shapes: list[Shape | None] = [None, *subject.shapes[1:]]
     if subject.is_two_dimensional:
         shapes.append(SHORT_ROWS)
