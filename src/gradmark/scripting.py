@@ -31,6 +31,7 @@ from gradmark.store.frame import to_frame
 from gradmark.store.new_header import in_process_header
 from gradmark.store.run_writer import write_run
 from gradmark.workers.in_process import InProcessCaseRunner, process_state_restored
+from gradmark.workers.parent.ceilings import Ceilings
 
 
 def benchmark(
@@ -114,7 +115,7 @@ def _measure(
 ) -> list[Measurement]:
     choices: dict[Case, ReferenceChoice] = {}
     found: dict[Case, Measurement] = {}
-    groups = by_point(cases)
+    groups, ceilings = by_point(cases), Ceilings()
     for point in sorted(groups, key=lambda each: math.prod(each.shape)):
         if skip_reason := device_for(point.device).skip_reason():
             found |= {
@@ -130,7 +131,7 @@ def _measure(
                 choices[kind] = choice
             reference, faults = choice.reference, choice.faults
         runners = {
-            case: InProcessCaseRunner(op, case, settings, reference)
+            case: InProcessCaseRunner(op, case, settings, reference, ceilings)
             for case in groups[point]
             if case.implementation not in faults
         }

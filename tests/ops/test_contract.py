@@ -13,7 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from gradmark import UnavailableError, linear_transpose
 from gradmark.correctness.oracle import Oracle
 from gradmark.correctness.reference import Reference
-from gradmark.tensors.calls import call_forward, make_cotangents
+from gradmark.tensors.calls import call_forward
+from gradmark.tensors.cotangents import make_cotangents
 from support.catalogue import FUNCTIONS, OPS, evaluate, own_implementations, variants
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)

@@ -8,7 +8,8 @@ import torch
 from gradmark import Op
 from gradmark.model.op import created_ops
 from gradmark.project.layout import Project
-from gradmark.tensors.calls import call_forward, make_cotangents
+from gradmark.tensors.calls import call_forward
+from gradmark.tensors.cotangents import make_cotangents
 from gradmark.tensors.making import bind_params, make_inputs
 from support.projects import CHECKOUT
 

@@ -12,18 +12,24 @@ from gradmark.correctness.overwrites import finish_watched, left_differently
 from gradmark.correctness.randomness import Basis, basis_for
 from gradmark.correctness.reference import Reference, largest, own_reference
 from gradmark.model.dtypes import dtype_name
-from gradmark.model.findings import CaseCheck, Finding, worst
+from gradmark.model.findings import CaseCheck, Finding
 from gradmark.model.op import Contract, Implementation
 from gradmark.model.records import Status
-from gradmark.tensors.calls import call_forward
+from gradmark.tensors.calls import Evaluation, call_forward
 from gradmark.tensors.inputs import Callee, Inputs, OnLeaves
+from gradmark.tensors.observations import Observation, checksum
 
 
 def check_case(
-    function: Callee, reference: Reference, contract: Contract, declared: Implementation
+    function: Callee,
+    reference: Reference,
+    contract: Contract,
+    declared: Implementation,
+    seen: Observation | None = None,
 ) -> CaseCheck:
+    """`seen` is a call on the timed memory, which must be as right as one on fresh copies."""
     inputs = reference.inputs.with_writable(reference.overwritten)
-    share = declared.tolerance.get(dtype_name(inputs.dtype), 0)
+    share = declared_share(declared, inputs)
 
     def oracle_of(reference: Reference, compares_values: bool = True) -> Oracle:
         return Oracle(
@@ -55,6 +61,8 @@ def check_case(
         if basis is not Basis.REFERENCE:
             oracle = _on_basis(oracle, basis, inputs)
             agreement = oracle.compare(evaluation)
+        if not agreement.mismatches and (stale := _in_timed_memory(oracle, evaluation, seen)):
+            return CaseCheck(Status.WRONG, stale)
         if not agreement.mismatches:
             judge = FineJudge(function, oracle, evaluation)
             mismatch = judge.mismatch() or _with_aligned_cotangents(function, oracle, share)
@@ -71,8 +79,24 @@ def check_case(
         caveats += [Finding("mutation", Status.SUSPECT, side_effect)] if side_effect else []
     if faults:
         return CaseCheck(Status.WRONG, "; ".join(faults), *errors)
-    status = worst(Status.OK, *(each.status for each in caveats))
-    return CaseCheck(status, "; ".join(each.message for each in caveats) or None, *errors, power)
+    return CaseCheck.with_caveats(caveats, *errors, power)
+
+
+def declared_share(declared: Implementation, inputs: Inputs) -> float:
+    return declared.tolerance.get(dtype_name(inputs.dtype), 0)
+
+
+def _in_timed_memory(oracle: Oracle, fresh: Evaluation, seen: Observation | None) -> str | None:
+    if seen is None or seen.has_overwritten:
+        return None
+    if seen.checksum == checksum(fresh.gradients, checksum(fresh.outputs)):
+        return None
+    mismatches = oracle.malformed(seen.results) or oracle.compare(seen.evaluation).mismatches
+    hint = (
+        "in another call it was right, so it races, or keeps a result for a tensor "
+        "whose values have changed since"
+    )
+    return "; ".join([*map(str, mismatches), hint]) if mismatches else None
 
 
 def _allowances(share: float, reference: Reference) -> list[float]:

@@ -1,5 +1,9 @@
 """What a check cannot cover, in the same words for `run` and for `check`."""
 
+from collections.abc import Sequence
+
+from torch import Tensor
+
 from gradmark.correctness.randomness import NO_DRAWS, Basis, ignores_the_seed
 from gradmark.correctness.reference import Reference
 from gradmark.model.findings import Finding, not_checked
@@ -18,11 +22,18 @@ def caveats_of(
     unchecked = [*reference.inputs.unchecked, *reference.results.unchecked]
     if basis.value and ignores_the_seed(function, reference):
         unchecked.append(NO_DRAWS)
+    status = Status.OK if basis.can_judge else Status.SUSPECT
+    of_basis = [Finding("agreement", status, basis.value, is_caveat=True)] if basis.value else []
+    return [*of_basis, *caveats_from(unchecked, call.captured(), power)]
+
+
+def caveats_from(
+    unchecked: Sequence[str], captured: Sequence[Tensor], power: float | None
+) -> list[Finding]:
     found = [
-        (Status.OK if basis.can_judge else Status.SUSPECT, basis.value),
         (Status.SUSPECT, not_checked(unchecked)),
         (Status.SUSPECT, _too_weak(power)),
-        (Status.OK, _captured(call)),
+        (Status.OK, _captured(captured)),
     ]
     return [Finding("agreement", status, text, is_caveat=True) for status, text in found if text]
 
@@ -34,8 +45,8 @@ def _too_weak(power: float | None) -> str | None:
     return f"could not judge: rounding would hide a scale error {size} on these inputs"
 
 
-def _captured(call: Call) -> str | None:
-    shapes = sorted(shape_text(tuple(each.shape)) or "a scalar" for each in call.captured())
+def _captured(tensors: Sequence[Tensor]) -> str | None:
+    shapes = sorted(shape_text(tuple(each.shape)) or "a scalar" for each in tensors)
     if not shapes:
         return None
     listed = ", ".join(shapes[:4]) + (", ..." if shapes[4:] else "")

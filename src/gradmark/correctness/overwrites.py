@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from gradmark.correctness.reference import Reference, largest
-from gradmark.tensors.calls import Call, Cotangents, Evaluation, fresh_cotangents
+from gradmark.tensors.calls import Call, Evaluation, fresh_cotangents
+from gradmark.tensors.cotangents import Cotangents
 from gradmark.tensors.inputs import OnLeaves
 from gradmark.tensors.leaves import coarsest, have_equal_values
 

@@ -1,5 +1,6 @@
 """The reference's results on some inputs, and on inputs very near them."""
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,16 +11,11 @@ import torch
 from torch import Tensor
 
 from gradmark.correctness.rounding import rounding_of
-from gradmark.tensors.calls import (
-    Call,
-    Cotangents,
-    Evaluation,
-    call_forward,
-    make_cotangents,
-    seed_forward,
-)
+from gradmark.model.errors import is_out_of_memory
+from gradmark.tensors.calls import Call, Evaluation, call_forward, seed_forward
+from gradmark.tensors.cotangents import Cotangents, make_cotangents
 from gradmark.tensors.inputs import Callee, Inputs, OnLeaves
-from gradmark.tensors.leaves import coarsest
+from gradmark.tensors.leaves import as_plain, coarsest
 from gradmark.tensors.results import Results
 from gradmark.tensors.seeding import random_state
 
@@ -35,13 +31,7 @@ def flatten(evaluation: Evaluation, inputs: Inputs) -> Answer:
         for gradient, variable in zip(evaluation.gradients, inputs.variables, strict=True)
     )
     tensors = (*evaluation.outputs, *gradients)
-    return [_materialised(tensor).cpu().double().reshape(-1) for tensor in tensors]
-
-
-def _materialised(tensor: Tensor) -> Tensor:
-    """Autograd may give a sparse gradient, or zeros that have no memory and cannot be changed."""
-    dense = tensor.detach().to_dense()
-    return torch.zeros(dense.shape) if dense._is_zerotensor() else dense
+    return [as_plain(tensor).cpu().double().reshape(-1) for tensor in tensors]
 
 
 def finite_or_zero(tensor: Tensor) -> Tensor:
@@ -69,7 +59,7 @@ class Reference:
         self._random_state = random_state()
         self.results = replace(call.results, tensors=tuple(x.detach() for x in call.outputs))
         self.is_attached = [output.requires_grad for output in call.outputs]
-        self.cotangents = cotangents or make_cotangents(call.outputs, _exact_in(inputs), seed)
+        self.cotangents = cotangents or make_cotangents(call.outputs, inputs.cotangent_dtype, seed)
         try:
             self.evaluation = call.finish(self.cotangents)
         except RuntimeError as error:
@@ -133,23 +123,7 @@ class Reference:
         return answer if answer and [*map(len, answer)] == [*map(len, self.answer)] else None
 
     def aligned_cotangents(self) -> Cotangents | None:
-        """For half precision: its own, plus a constant and a multiple of the outputs.
-
-        A norm or a softmax has terms that sum the cotangent over a row. With random signs those
-        shrink as the row grows, until rounding hides them. A loss's cotangent is not like that.
-        """
-        if self.inputs.is_inference or self.inputs.coarsest_dtype.itemsize > 2:
-            return None
-
-        def aligned(cotangent: Tensor, output: Tensor) -> Tensor:
-            values = finite_or_zero(output.double())
-            unit = (values / (float(values.square().mean().sqrt()) or 1)).clamp(-4, 4)
-            return (cotangent + (1 + unit) / 2).to(cotangent.dtype)
-
-        pairs = list(zip(self.cotangents, self.evaluation.outputs, strict=True))
-        if all(g is None or g.numel() < MIN_TO_ALIGN for g, _ in pairs):
-            return None
-        return tuple(None if g is None else aligned(g, y) for g, y in pairs)
+        return aligned_with(self.evaluation.outputs, self.cotangents, self.inputs)
 
     def like_wide(self, inputs: Inputs) -> Inputs:
         """Inputs that differ from its own in their variables, as it takes them."""
@@ -183,8 +157,33 @@ class Reference:
     def _evaluate(self, inputs: Inputs, cotangents: Cotangents) -> Evaluation | None:
         try:
             return call_forward(self.function, inputs).finish(cotangents)
-        except Exception:
+        except Exception as error:
+            if is_out_of_memory(error):  # or a tolerance would shrink, and blame the innocent
+                raise
             return None
+
+
+def aligned_with(
+    outputs: Sequence[Tensor], cotangents: Cotangents, inputs: Inputs
+) -> Cotangents | None:
+    """For half precision: the cotangents, plus a constant and a multiple of the outputs.
+
+    A norm or a softmax has terms that sum the cotangent over a row. With random signs those
+    shrink as the row grows, until rounding hides them. A loss's cotangent is not like that.
+    """
+    if inputs.is_inference or inputs.coarsest_dtype.itemsize > 2:
+        return None
+
+    def aligned(cotangent: Tensor, output: Tensor) -> Tensor:
+        values = finite_or_zero(output.detach().double())
+        rms = float(torch.linalg.vector_norm(values)) / math.sqrt(values.numel() or 1)
+        unit = values.div_(rms or 1).clamp_(-4, 4)
+        return unit.add_(1).div_(2).add_(cotangent).to(inputs.cotangent_dtype)
+
+    if all(g is None or g.numel() < MIN_TO_ALIGN for g in cotangents):
+        return None
+    pairs = zip(cotangents, outputs, strict=True)
+    return tuple(None if g is None else aligned(g, y) for g, y in pairs)
 
 
 def own_reference(function: Callee, widens: bool) -> OnLeaves:
@@ -207,10 +206,6 @@ def own_reference(function: Callee, widens: bool) -> OnLeaves:
         return replace(results, tensors=tuple(output.cpu() for output in results.tensors))
 
     return OnLeaves(call)
-
-
-def _exact_in(inputs: Inputs) -> torch.dtype:
-    return coarsest([inputs.dtype, inputs.coarsest_dtype])
 
 
 def _first_call(function: Callee, inputs: Inputs, widens: bool) -> tuple[Inputs, Call]:

@@ -16,6 +16,7 @@ from gradmark.correctness.reference import (
     largest,
     nudge_keeping_ties,
 )
+from gradmark.tensors.inputs import Inputs
 from gradmark.tensors.leaves import coarsest
 
 # Always allowed, in units of the dtype's epsilon: 0.4%, 3%, 3e-5 and 9e-13 of the true size.
@@ -52,22 +53,10 @@ class Tolerance:
         if self.dtypes[index] == torch.bfloat16:
             return torch.bfloat16  # none is coarser, so the reference need not be watched
         if index < count:
-            # Half-precision inputs are exact, and a kernel can read them in float32.
-            given = torch.promote_types(inputs.coarsest_dtype, torch.float32)
-            passed = [
-                given,
-                inputs.autocast,
-                reference.rounding[index],
-                reference.narrow_rounding[index],
-            ]
+            inside = [reference.rounding[index], reference.narrow_rounding[index]]
         else:
-            passed = [
-                inputs.coarsest_dtype,
-                *self.dtypes[:count],
-                *reference.rounding,
-                *reference.narrow_rounding,
-            ]
-        return coarsest([self.dtypes[index], *passed])
+            inside = [*reference.rounding, *reference.narrow_rounding]
+        return coarsest([evident_precision(inputs, self.dtypes, count, index), *inside])
 
     def is_wider_than_its_terms(self, index: int) -> bool:
         """Such as a float32 weight's gradient, which sums products of bfloat16 activations."""
@@ -158,6 +147,23 @@ class Tolerance:
 
         cotangents = tuple(None if c is None else nudge(c) for c in self._reference.cotangents)
         return self._reference.at(self._reference.wide.map_floating(nudge), cotangents)
+
+
+def evident_precision(
+    inputs: Inputs, dtypes: Sequence[torch.dtype], output_count: int, index: int
+) -> torch.dtype:
+    """As far as the dtypes of an answer's tensors show it. The reference may round further."""
+    if index >= output_count:
+        return coarsest([dtypes[index], inputs.coarsest_dtype, *dtypes[:output_count]])
+    # Half-precision inputs are exact, and a kernel can read them in float32.
+    given = torch.promote_types(inputs.coarsest_dtype, torch.float32)
+    return coarsest([dtypes[index], given, inputs.autocast])
+
+
+def least_share(dtype: torch.dtype, precision: torch.dtype) -> float:
+    """An error of this share of the true size is within `Tolerance.full`, whatever else holds."""
+    is_wider = precision.itemsize <= 2 < dtype.itemsize
+    return torch.finfo(precision).eps if is_wider else _floor(precision)
 
 
 def _floor(dtype: torch.dtype) -> float:

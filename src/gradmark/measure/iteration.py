@@ -9,9 +9,10 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
 from gradmark.model.op import Function
-from gradmark.tensors.calls import make_cotangents
+from gradmark.tensors.cotangents import draw_blocks, fill
 from gradmark.tensors.inputs import Inputs
-from gradmark.tensors.leaves import as_complex, as_real, unusual_kind
+from gradmark.tensors.leaves import as_complex, as_plain, as_real, may_be_lazy, unusual_kind
+from gradmark.tensors.results import tensors_in
 from gradmark.tensors.structure import Target
 
 
@@ -38,31 +39,58 @@ class Iteration:
             self._function = partial(_under_autocast, inputs, self._function)
         self.getters: Sequence[Callable[[Any], Tensor]] = ()  # of the results with a gradient
         self.cotangents: Sequence[Tensor] = ()
+        self.reads_results = False  # for a tensor subclass, whose work may wait until then
 
     def forward(self) -> Any:
-        return self._function(*self._arguments)
+        returned = self._function(*self._arguments)
+        if self.reads_results:
+            read_lazy(returned)
+        return returned
 
     def backward(self, outputs: Any) -> object:
         if not self.getters or not self._variables:
             return None
         ends = outputs if isinstance(outputs, Tensor) else [get(outputs) for get in self.getters]
-        return torch.autograd.grad(ends, self._variables, self.cotangents, allow_unused=True)
+        gradients = torch.autograd.grad(ends, self._variables, self.cotangents, allow_unused=True)
+        if self.reads_results:
+            read_lazy(gradients)
+        return gradients
 
 
-def cotangents_like(outputs: Sequence[Tensor], dtype: torch.dtype, seed: int) -> list[Tensor]:
+def read_lazy(returned: object) -> bool:
+    """Reads each result that may not have been computed yet. False if there is none."""
+    return bool([as_plain(x) for x, _ in tensors_in(returned) if may_be_lazy(x)])
+
+
+class CotangentBuffers:
     """In each output's own form, so that backward has nothing to convert."""
-    blanks = [as_real(torch.empty(x.shape, dtype=x.dtype, device="meta")) for x in outputs]
-    cotangents = []
-    for output, blank, drawn in zip(
-        outputs, blanks, make_cotangents(blanks, dtype, seed), strict=True
-    ):
-        assert drawn is not None
-        cotangent = drawn.to(output.device, blank.dtype)
-        cotangent = as_complex(cotangent) if output.is_complex() else cotangent
-        cotangents.append(
-            cotangent.sparse_mask(output.detach()) if unusual_kind(output) else cotangent
-        )
-    return cotangents
+
+    def __init__(self, outputs: Sequence[Tensor], dtype: torch.dtype, seed: int) -> None:
+        blanks = [as_real(torch.empty(x.shape, dtype=x.dtype, device="meta")) for x in outputs]
+        self.dense = [
+            torch.empty(blank.shape, dtype=blank.dtype, device=output.device)
+            for blank, output in zip(blanks, outputs, strict=True)
+        ]
+        self._blocks = [
+            block.to(buffer)
+            for block, buffer in zip(draw_blocks(blanks, dtype, seed), self.dense, strict=True)
+            if block is not None
+        ]
+        self._are_complex = [x.is_complex() for x in outputs]
+        self._masks = [x.detach() if unusual_kind(x) else None for x in outputs]
+
+    def filled(self, factor: float) -> list[Tensor]:
+        cotangents = []
+        for buffer, block, is_complex, mask in zip(
+            self.dense, self._blocks, self._are_complex, self._masks, strict=True
+        ):
+            if buffer.numel() == len(block):
+                torch.mul(block, factor, out=buffer.view(-1))
+            else:
+                fill(buffer, block * factor)
+            cotangent = as_complex(buffer) if is_complex else buffer
+            cotangents.append(cotangent if mask is None else cotangent.sparse_mask(mask))
+        return cotangents
 
 
 def _native(inputs: Inputs, position: int, leaf: Any) -> Any:

@@ -28,7 +28,7 @@ def record_traces(workload: Workload, device: str, folder: Path, iterations: int
             iteration.backward(outputs)
 
     def prepared() -> list[Iteration]:
-        return [workload.prepare() for _ in range(iterations)]
+        return workload.feed.iterations(iterations)
 
     with workload.grad_mode():
         # The first pass pays for the profiler's start, and grows the heap to hold every graph.

@@ -6,6 +6,8 @@ Facts = Mapping[str, str]  # a part of an environment
 EnvironmentChanges = Mapping[str, tuple[str | None, str | None]]  # old and new, by name
 ISOLATED = "isolated"  # the method of a run whose environment names none
 IN_PROCESS = "in-process"
+# The version of the way in which a case is timed and counted. Figures of two are not comparable.
+TIMING = "2"
 _HOST = ("cpu", "cpus", "memory")
 
 
@@ -23,6 +25,10 @@ class Environment(Mapping[str, str]):
     def method(self) -> str | None:
         """`IN_PROCESS` or another tool's name; None for gradmark's own workers."""
         return self.get("method")
+
+    @property
+    def timing(self) -> str:
+        return self.get("timing", "1")
 
     @property
     def history_label(self) -> str:

@@ -46,6 +46,11 @@ def is_about_a_wrong_gradient(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and any(each in str(error) for each in complaints)
 
 
+def is_out_of_memory(error: BaseException | str) -> bool:
+    text = error if isinstance(error, str) else f"{type(error).__name__}: {error}"
+    return any(each in text for each in ("can't allocate memory", "MemoryError", "bad_alloc"))
+
+
 def describe_exception(error: BaseException) -> str:
     """The exception's type and message, and the last line of the op's own code that it left."""
     text = f"{type(error).__name__}: {str(error).strip()}".removesuffix(": ")

@@ -64,6 +64,23 @@ class CaseCheck:
     grad_error: float | None = None
     power: float | None = None  # the smallest scale error that it would have found
 
+    @classmethod
+    def with_caveats(
+        cls,
+        caveats: Sequence[Finding],
+        value_error: float | None,
+        grad_error: float | None,
+        power: float | None,
+    ) -> "CaseCheck":
+        check = cls(Status.OK, None, value_error, grad_error, power)
+        for each in caveats:
+            check = check.noting(each.message, each.status)
+        return check
+
+    def noting(self, text: str, status: Status = Status.OK) -> "CaseCheck":
+        reason = f"{self.reason}; {text}" if self.reason else text
+        return replace(self, status=worst(self.status, status), reason=reason)
+
 
 @dataclass(frozen=True)
 class Coverage:

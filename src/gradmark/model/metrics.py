@@ -15,6 +15,7 @@ class Kind(Enum):
     MEMORY = auto()
     ERROR = auto()
     RATE = auto()
+    COUNT = auto()
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,18 @@ _TABLE = (
     Metric("setup_s", "set-up", "s", Kind.TIME, False, is_reported=False),
     Metric("host_s", "host's time", "s", Kind.TIME, False, is_reported=False),
     Metric("power", "power", "", Kind.ERROR, False, is_reported=False),
+    *(
+        Metric(name, label, unit, kind, is_judged=False, is_reported=False)
+        for name, label, unit, kind in (
+            ("bytes_per_s", "bandwidth", "B/s", Kind.RATE),
+            ("flops_per_s", "throughput", "FLOP/s", Kind.RATE),
+            ("efficiency", "efficiency", "", Kind.RATE),
+            ("traffic_bytes", "least traffic", "B", Kind.MEMORY),
+            ("flops", "operations", "FLOP", Kind.COUNT),
+            ("ceiling_bytes_per_s", "the machine's bandwidth", "B/s", Kind.RATE),
+            ("ceiling_flops_per_s", "the machine's throughput", "FLOP/s", Kind.RATE),
+        )
+    ),
 )
 METRICS = {metric.name: metric for metric in _TABLE}
 JUDGED = tuple(metric.name for metric in _TABLE if metric.is_judged)

@@ -78,6 +78,10 @@ class Op:
         dims: A name for each size of the shape, for suites and reports.
         domain: For an argument, by position or keyword, the (low, high) that probes stay inside.
         aliases: Its earlier names, whose history, baselines and alerts it takes over.
+        flops: Takes a shape, and any params that it names, and returns the operations in forward
+            plus backward. Without it, the reference's products and convolutions are counted.
+        bytes: Likewise for the least memory traffic; it may also name `dtype`. Without it, each
+            argument, result, cotangent and gradient counts once.
     """
 
     def __init__(
@@ -93,13 +97,18 @@ class Op:
         dims: Iterable[str] = (),
         domain: Mapping[Any, Iterable[float | None]] | None = None,
         aliases: str | Iterable[str] = (),
+        flops: Function | None = None,
+        bytes: Function | None = None,
     ) -> None:
         _require_name("an op", name)
         if gradient not in get_args(Contract):
             raise ValueError(unknown("gradient contract", str(gradient), get_args(Contract)))
         if not callable(inputs) or not callable(reference):
             raise TypeError(f"op {name!r}: inputs and reference must be functions")
+        if any(each is not None and not callable(each) for each in (flops, bytes)):
+            raise TypeError(f"op {name!r}: flops and bytes must be functions of the shape")
         self.name = name
+        self.flops, self.bytes = flops, bytes
         self.inputs = inputs
         self.reference = reference
         self.gradient = gradient

@@ -11,6 +11,7 @@ from gradmark.model.aliases import Aliases
 from gradmark.model.case import Case
 from gradmark.model.environment import Environment
 from gradmark.model.metrics import METRICS, Phase
+from gradmark.model.roofline import Limit, least_time
 
 PHASES: tuple[Phase, ...] = ("forward", "backward", "total")
 HOST_BOUND = 0.9
@@ -32,6 +33,14 @@ class Status(StrEnum):
     @property
     def is_failure(self) -> bool:
         return self in (Status.ERROR, Status.CRASHED, Status.TIMEOUT)
+
+
+class Variation(StrEnum):
+    """How the values change from one timed call to the next, in the order of preference."""
+
+    RESCALED = "rescaled"
+    REDRAWN = "redrawn"
+    FIXED = "fixed"
 
 
 @dataclass(frozen=True)
@@ -69,8 +78,9 @@ class ProcessSamples:
 
 @dataclass(frozen=True)
 class MemoryUse:
-    peak_bytes: int  # above the inputs and the cotangent, over forward and backward
-    saved_bytes: int  # what forward leaves alive beyond its outputs
+    peak_bytes: int | None  # above the inputs and the cotangent, over forward and backward
+    saved_bytes: int | None  # what forward leaves alive beyond its outputs
+    caveat: str | None = None  # what was not counted, and why
 
 
 @dataclass(frozen=True)
@@ -98,6 +108,10 @@ class Measurement:
     power: float | None = None  # the smallest scale error that its check would have found
     reported_s: float | None = None  # a total from another tool's timer, in place of processes
     environment: Environment | None = field(default=None, compare=False)  # None: the run's
+    traffic_bytes: int | None = None  # the least that forward and backward must move
+    flops: int | None = None
+    ceiling_bytes_per_s: float | None = None  # this machine's, at the size of that traffic
+    ceiling_flops_per_s: float | None = None
 
     @property
     def point(self) -> Case:
@@ -123,6 +137,40 @@ class Measurement:
         """Whether the device spent its time waiting for the host to launch kernels."""
         total = self.median_s("total")
         return bool(self.host_s and total and self.host_s >= HOST_BOUND * total)
+
+    @property
+    def bytes_per_s(self) -> float | None:
+        return self._per_second(self.traffic_bytes)
+
+    @property
+    def flops_per_s(self) -> float | None:
+        return self._per_second(self.flops)
+
+    @property
+    def efficiency(self) -> float | None:
+        """The time that the machine's ceilings allow, over the time taken."""
+        return self._per_second(self._least_time and self._least_time[0])
+
+    @property
+    def limit(self) -> Limit | None:
+        return self._least_time[1] if self._least_time and self.efficiency else None
+
+    @property
+    def _least_time(self) -> tuple[float, Limit] | None:
+        return least_time(
+            self.traffic_bytes, self.ceiling_bytes_per_s, self.flops, self.ceiling_flops_per_s
+        )
+
+    def _per_second(self, amount: float | None) -> float | None:
+        total = self.median_s("total")
+        return amount / total if amount and total else None
+
+    def noting(self, text: str, status: Status = Status.OK) -> "Measurement":
+        """For a correct one, with one more thing that a reader should know."""
+        if text in (self.reason or ""):
+            return self
+        reason = f"{self.reason}; {text}" if self.reason else text
+        return replace(self, reason=reason, status=self.status if status is Status.OK else status)
 
     @cached_property
     def first_call_s(self) -> float | None:

@@ -25,15 +25,14 @@ from gradmark.workers.in_process import InProcessCaseRunner, numba_threads, proc
 from gradmark.workers.parent.fork_server_pool import ForkServerPool
 from gradmark.workers.protocol import CaseError
 
-# For an op that works in place: about a second's worth of calls, within these bounds.
-MIN_ROUNDS, MAX_ROUNDS = 5, 1000
+MAX_ROUNDS = 10_000
 
 
 class ProjectSession:
     """Workers find the ops, so a file that crashes at import costs only its own cases."""
 
     def __init__(self, root: Path, config: pytest.Config) -> None:
-        self.root = root
+        self.root, self._config = root, config
         project, results = Project(root), config.getoption("gradmark_results")
         settings = read_settings(project)
         given = config.invocation_params.dir / Path(results).expanduser() if results else None
@@ -96,7 +95,7 @@ class ProjectSession:
                 numba.config.reload_config()
         # The first that was found, since a built-in op of the same name may be imported later.
         op = self._ops.setdefault(case.op, find_op(case.op, spec.files))
-        runner = InProcessCaseRunner(op, case, self._plan.settings)
+        runner = InProcessCaseRunner(op, case, self._plan.settings, None, self._plan.ceilings)
         runner.inspect()
         if runner.is_running:
             runner.join_round(0)
@@ -110,22 +109,22 @@ class ProjectSession:
         benchmark.extra_info.update(extra_info(found))
         try:
             with numba_threads(case.threads):
-                _time(runner.state.case.workload, benchmark)
+                _time(runner.state.case.workload, benchmark, self._config)
         except (Exception, SystemExit) as error:
             failure = CaseError.of(error)
             return self._plan.unmeasured(case, failure.status, failure.reason)
-        return replace(found, reported_s=benchmark.stats.stats.median if benchmark.stats else None)
+        runner.recheck()
+        is_timed = benchmark.stats and runner.is_running
+        return replace(
+            runner.measurement, reported_s=benchmark.stats.stats.median if is_timed else None
+        )
 
 
-def _time(workload: Workload, benchmark: Any) -> None:
+def _time(workload: Workload, benchmark: Any, config: pytest.Config) -> None:
+    """Only `pedantic` can change the values outside the clock, and it leaves the rounds to us."""
+    fitting = float(config.getoption("benchmark_max_time")) * 1e9 / workload.iteration_ns
+    rounds = max(config.getoption("benchmark_min_rounds"), min(round(fitting), MAX_ROUNDS))
     with workload.grad_mode():
-        if workload.needs_fresh_data:  # only `pedantic` can prepare each call outside the clock
-            rounds = max(MIN_ROUNDS, min(round(1 / workload.first_call_s), MAX_ROUNDS))
-            benchmark.pedantic(
-                workload.iterate,
-                setup=lambda: ((workload.prepare(),), {}),
-                rounds=rounds,
-                warmup_rounds=1,
-            )
-        else:
-            benchmark(workload.iterate, workload.prepare())
+        benchmark.pedantic(
+            workload.iterate, setup=lambda: ((workload.prepare(),), {}), rounds=rounds
+        )

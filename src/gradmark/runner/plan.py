@@ -11,7 +11,7 @@ from gradmark.config.settings import Settings
 from gradmark.config.suites import Suite, expand
 from gradmark.model.case import Case
 from gradmark.model.catalogue import Catalogue, OpFile
-from gradmark.model.environment import Environment
+from gradmark.model.environment import TIMING, Environment
 from gradmark.model.findings import REFERENCE, Review, review_key
 from gradmark.model.records import Measurement, Status, absent
 from gradmark.project.layout import Project
@@ -20,6 +20,7 @@ from gradmark.system.caches import numba_cache
 from gradmark.system.hardware import has_glibc, memory_bytes, usable_cpus
 from gradmark.workers.cluster import Cluster
 from gradmark.workers.parent.case_runner import CaseRunner, WorkerCaseRunner
+from gradmark.workers.parent.ceilings import Ceilings
 from gradmark.workers.parent.discovery import describe_machine_and_devices, discover
 from gradmark.workers.parent.fork_server_pool import ForkServerPool
 from gradmark.workers.protocol import CaseSpec
@@ -40,6 +41,7 @@ class Plan:
     cluster: Cluster | None = None  # where its cases are measured, if not here
     archive: ProjectArchive | None = None  # the project, packed for the cluster
     placement: Mapping[Case, str] = field(default_factory=dict)  # a cluster's machine, by point
+    ceilings: Ceilings = field(default_factory=Ceilings)
 
     def with_suites(self, suites: list[Suite], selection: Selection) -> "Plan":
         plan = self.with_cases(selection.apply(expand(suites, self.catalogue)))
@@ -133,10 +135,12 @@ class Plan:
             None if self.project.copy_of else numba_cache(self.project.root, self.source_digest())
         )
 
-    def case_runner(self, case: Case, saved_inputs: Path | None = None) -> CaseRunner:
-        spec = replace(self.case_spec(case), saved_inputs=saved_inputs)
+    def case_runner(
+        self, case: Case, saved_inputs: Path | None = None, point_folder: Path | None = None
+    ) -> CaseRunner:
+        spec = replace(self.case_spec(case), saved_inputs=saved_inputs, point_folder=point_folder)
         return WorkerCaseRunner(
-            self.fork_servers, spec, self.settings.timeout, self.is_third_party(case)
+            self.fork_servers, spec, self.settings.timeout, self.is_third_party(case), self.ceilings
         )
 
 
@@ -153,7 +157,8 @@ def recorded_environment(facts: Environment, project: Project, settings: Setting
     """What a survey found, with the settings that bear on a measurement."""
     facts = facts | {
         "machine": os.environ.get("GRADMARK_MACHINE") or settings.machine or facts.machine,
-        "allocator": settings.allocator if has_glibc() else "system",
+        "allocator": facts.get("allocator", settings.allocator if has_glibc() else "system"),
+        "timing": TIMING,
         "seed": str(settings.seed),
         **({"l2": settings.l2} if facts.gpu else {}),
     }

@@ -1,8 +1,10 @@
 """Measures a plan's cases, point by point, into the store."""
 
+import tempfile
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from gradmark.model.case import Case, by_point
 from gradmark.model.records import (
@@ -40,6 +42,8 @@ def measure_together(runners: Sequence[CaseRunner], budget: float, report: Share
         report(0.3 * done / len(runners))
         runner.inspect()
     _time(runners, budget, lambda share: report(0.3 + 0.7 * share))
+    for runner in runners:
+        runner.flag_if_implausible()
 
 
 def _measure_point(
@@ -47,8 +51,10 @@ def _measure_point(
 ) -> list[Measurement]:
     (plan,) = plans
     skip_result = {case: plan.skip_result(case) for case in cases}
-    runners = {case: plan.case_runner(case) for case in cases if not skip_result[case]}
-    measure_together(list(runners.values()), plan.settings.budget, report)
+    runnable = [case for case in cases if not skip_result[case]]
+    with tempfile.TemporaryDirectory(prefix="gradmark-", ignore_cleanup_errors=True) as folder:
+        runners = {case: plan.case_runner(case, point_folder=Path(folder)) for case in runnable}
+        measure_together(list(runners.values()), plan.settings.budget, report)
     found = [skip_result[case] or plan.reviewed(runners[case].measurement) for case in cases]
     backend_flags = {case: runner.backend_flags for case, runner in runners.items()}
     return [

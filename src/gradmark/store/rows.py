@@ -20,10 +20,12 @@ Row = Mapping[str, Any]
 _TURN = pa.struct({"forward_ns": pa.list_(pa.int64()), "backward_ns": pa.list_(pa.int64())})
 _PROCESS = pa.struct({"first_call_s": pa.float64(), "turns": pa.list_(_TURN)})
 _AXIS_TYPES = {type(None): pa.list_(pa.int64()), int: pa.int64(), str: pa.string()}  # by default
+_WHOLE = (Kind.MEMORY, Kind.COUNT)
 _TYPES = {
     **dict.fromkeys(("op", "implementation", "params", "status", "reason"), pa.string()),
     **{axis.name: _AXIS_TYPES[type(axis.default)] for axis in AXES},
-    **{x.name: pa.int64() if x.kind is Kind.MEMORY else pa.float64() for x in METRICS.values()},
+    **{x.name: pa.int64() if x.kind in _WHOLE else pa.float64() for x in METRICS.values()},
+    "limit": pa.string(),
     "third_party": pa.bool_(),
     "baseline": pa.string(),
     **dict.fromkeys(("speedup", "speedup_low", "speedup_high"), pa.float64()),
@@ -59,6 +61,7 @@ def to_summary(measurement: Measurement) -> Row:
         "reason": measurement.reason,
         "third_party": measurement.third_party,
         **{name: measurement.value(name) for name in METRICS},
+        "limit": measurement.limit,
         "baseline": measurement.baseline,
         "speedup": speedup and speedup.ratio,
         "speedup_low": bounds and bounds.low,

@@ -47,6 +47,7 @@ def describe_environment(devices: Facts) -> Environment:
         "cpu_governor": hardware.cpu_governor(),
         "system": f"{platform.system()} {platform.release()}",
         "libc": " ".join(platform.libc_ver()).strip(),
+        "allocator": hardware.preloaded_allocator(),
         "python": platform.python_version(),
         "gradmark": gradmark.__version__,
         "torch": str(torch.__version__),

@@ -1,5 +1,6 @@
 """Facts about this machine that need no torch."""
 
+import ctypes
 import functools
 import os
 import platform
@@ -55,6 +56,22 @@ def _groups(cgroup: str, membership: str, controller: str) -> list[Path]:
 @functools.cache
 def has_glibc() -> bool:
     return platform.libc_ver()[0] == "glibc"
+
+
+@functools.cache
+def preloaded_allocator() -> str | None:
+    """The library that has taken the place of glibc's `malloc` in this process, if one has."""
+    if not has_glibc():
+        return None
+    process = ctypes.CDLL(None)
+    found = (ctypes.c_char_p * 4)()  # a Dl_info, whose first field is the file's name
+    process.dladdr(process.malloc, found)
+    name = Path(os.fsdecode(found[0] or b"")).name
+    return (
+        name.removeprefix("lib").partition(".")[0]
+        if ".so" in name and not name.startswith(("libc.", "libc-"))
+        else None
+    )
 
 
 def read_system_file(path: str) -> str | None:

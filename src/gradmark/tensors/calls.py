@@ -1,6 +1,6 @@
 """Runs forward and backward on fresh copies of the inputs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,13 +9,11 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from gradmark.tensors.copies import copy_with_layout, is_about_writing_to_a_leaf
+from gradmark.tensors.cotangents import Cotangents
 from gradmark.tensors.inputs import Callee, Inputs
 from gradmark.tensors.leaves import have_equal_values
 from gradmark.tensors.results import Results
 from gradmark.tensors.seeding import seed_everything
-
-# One for each output; None for an output that is not floating.
-Cotangents = tuple[Tensor | None, ...]
 
 
 @dataclass(frozen=True)
@@ -75,19 +73,24 @@ class Call:
         return Evaluation(values, pull_back(self.outputs, self.variables, seeds, **options))
 
 
-def call_forward(function: Callee, inputs: Inputs) -> Call:
-    """A function that works in place runs even if it may not, so that its results are known."""
+def call_forward(function: Callee, inputs: Inputs, kept: Mapping[int, Any] | None = None) -> Call:
+    """A function that works in place runs even if it may not, so that its results are known.
+
+    It gets the leaves in `kept` themselves, and copies of the others.
+    """
     try:
-        return _call_forward(function, inputs)
+        return _call_forward(function, inputs, inputs.fresh(kept))
     except RuntimeError as error:
         if not is_about_writing_to_a_leaf(error):
             raise
-    call = _call_forward(function, inputs.with_writable(inputs.differentiated), notes_writes=True)
+    writable = inputs.with_writable(inputs.differentiated)
+    call = _call_forward(function, writable, writable.fresh(), notes_writes=True)
     return replace(call, inputs=inputs)
 
 
-def _call_forward(function: Callee, inputs: Inputs, notes_writes: bool = False) -> Call:
-    leaves = inputs.fresh()
+def _call_forward(
+    function: Callee, inputs: Inputs, leaves: list[Any], notes_writes: bool = False
+) -> Call:
     versions = {i: leaves[i]._version for i in inputs.differentiated} if notes_writes else {}
     seed_forward(inputs)
     with torch.set_grad_enabled(not inputs.is_inference):
@@ -107,21 +110,6 @@ def changed_leaves(inputs: Inputs, copies: Sequence[Any]) -> frozenset[int]:
 def seed_forward(inputs: Inputs) -> None:
     """So that a random op draws the same numbers in every call, and as its reference does."""
     seed_everything(inputs.seed + 2)
-
-
-def make_cotangents(outputs: Sequence[Tensor], dtype: torch.dtype, seed: int) -> Cotangents:
-    """Signed, non-uniform, away from 0, and exact in `dtype`."""
-    generator = torch.Generator().manual_seed(seed + 1)
-
-    def draw(output: Tensor) -> Tensor:
-        uniform = torch.rand(output.numel(), generator=generator, dtype=torch.float64) * 2 - 1
-        # Even a scalar must show a backward that ignores the cotangent's sign or size.
-        uniform[:1] = -0.6 - 0.4 * uniform[:1].abs()
-        uniform[1:2] = uniform[1:2].abs()
-        values = 1.75 * uniform + torch.copysign(torch.tensor(0.25), uniform)
-        return values.to(dtype).reshape(output.shape)
-
-    return tuple(draw(output) if output.is_floating_point() else None for output in outputs)
 
 
 def pull_back(

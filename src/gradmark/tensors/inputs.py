@@ -59,6 +59,11 @@ class Inputs:
         )
 
     @property
+    def cotangent_dtype(self) -> torch.dtype:
+        """Values that are exact in it reach every backward unrounded."""
+        return coarsest([self.dtype, self.coarsest_dtype])
+
+    @property
     def is_mixed(self) -> bool:
         return len({each.dtype for each in self.variables}) > 1
 

@@ -35,6 +35,25 @@ def unusual_kind(tensor: Tensor) -> str | None:
     return None
 
 
+def may_be_lazy(value: object) -> bool:
+    """Whether it is of a tensor subclass that could put its work off until it is read."""
+    if type(value) is Tensor or not isinstance(value, Tensor) or unusual_kind(value):
+        return False
+    own = type(value).__mro__[: type(value).__mro__.index(Tensor)]
+    hooks = (
+        vars(x).get(name) for x in own for name in ("__torch_function__", "__torch_dispatch__")
+    )
+    return any(x is not None and x is not torch._C._disabled_torch_function_impl for x in hooks)
+
+
+def as_plain(tensor: Tensor) -> Tensor:
+    """Its values in ordinary memory. Autograd may give a sparse gradient, or zeros without any."""
+    tensor = tensor.detach()
+    if may_be_lazy(tensor) or tensor._is_zerotensor():
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
+    return tensor.to_dense()
+
+
 def as_real(tensor: Tensor) -> Tensor:
     """A complex tensor gains a last dimension, for its two parts.
 

@@ -1,6 +1,8 @@
 """Passes one revision's inputs to another, leaf by leaf, so that each keeps its own classes."""
 
+import math
 import zlib
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -25,6 +27,21 @@ def digest_of(inputs: Inputs) -> str:
         facts = (leaf.shape, leaf.stride(), leaf.dtype) if isinstance(leaf, Tensor) else leaf
         digest = zlib.crc32(repr(facts).encode(errors="replace"), digest)
     return f"{digest:08x}"
+
+
+def output_sums(outputs: Iterable[Iterable[Tensor]]) -> tuple[float, ...]:
+    """For each output, given in flat chunks, its norm and a weighted sum."""
+    sums: list[float] = []
+    for chunks in outputs:
+        squares = weighted = start = 0.0
+        for chunk in chunks:
+            values = chunk.nan_to_num(0.0, 0.0, 0.0)
+            weights = torch.arange(start, start + len(values), dtype=values.dtype).cos()
+            squares += float(values @ values)
+            weighted += float(values @ weights)
+            start += len(values)
+        sums += [math.sqrt(squares), weighted]
+    return tuple(sums)
 
 
 def save_leaves(inputs: Inputs, path: Path) -> None:

@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import torch
+from threadpoolctl import threadpool_limits
 from torch._functorch import config as functorch_config
 
 from gradmark.config.settings import Settings
@@ -17,6 +18,7 @@ from gradmark.tensors.seeding import random_state_kept
 from gradmark.workers.child.case_steps import CaseSteps
 from gradmark.workers.child.handlers import WorkerState, handle
 from gradmark.workers.parent.case_runner import CaseRunner
+from gradmark.workers.parent.ceilings import Ceilings
 from gradmark.workers.protocol import CaseError, Result
 from gradmark.workers.requests import Request
 
@@ -25,9 +27,14 @@ class InProcessCaseRunner(CaseRunner):
     """Use it within `process_state_restored`. A crash or a hang is the caller's."""
 
     def __init__(
-        self, op: Op, case: Case, settings: Settings, reference: Callee | None = None
+        self,
+        op: Op,
+        case: Case,
+        settings: Settings,
+        reference: Callee | None = None,
+        ceilings: Ceilings | None = None,
     ) -> None:
-        super().__init__(case, op.implementations[case.implementation].third_party)
+        super().__init__(case, op.implementations[case.implementation].third_party, ceilings)
         self._op, self._settings, self._reference = op, settings, reference
         self.state = WorkerState()
 
@@ -37,13 +44,14 @@ class InProcessCaseRunner(CaseRunner):
     def close(self) -> None:
         self.state = WorkerState()
 
-    def _open(self, round_number: int) -> None:
+    def _open(self, round_number: int | None) -> None:
         torch.set_num_threads(self.measurement.case.threads)  # another may have changed it
         with _as_case_error():
             flush_l2 = self._settings.l2 == "flush"
             self.state.case = CaseSteps(
                 self._op, self.measurement.case, self._settings.seed, flush_l2, self._reference
             )
+        threadpool_limits(self.measurement.case.threads, "blas")  # loading may have brought one
 
     def _call(self, request: Request[Result]) -> Result:
         with _as_case_error(), numba_threads(self.measurement.case.threads):
@@ -55,9 +63,10 @@ class InProcessCaseRunner(CaseRunner):
 
 @contextmanager
 def process_state_restored() -> Iterator[None]:
-    """Restores the caller's thread count, current card, grad mode and random state."""
+    """Restores the caller's thread counts, current card, grad mode and random state."""
     with ExitStack() as stack:
         stack.callback(torch.set_num_threads, torch.get_num_threads())
+        stack.enter_context(threadpool_limits(user_api="blas"))
         if torch.cuda.is_available():
             stack.callback(torch.cuda.set_device, torch.cuda.current_device())
         # This cache would replay a custom op's earlier backward.

@@ -13,7 +13,8 @@ from gradmark.model.errors import (
     is_about_a_wrong_gradient,
 )
 from gradmark.model.findings import CaseCheck
-from gradmark.model.records import Status
+from gradmark.model.records import Status, Variation
+from gradmark.model.roofline import Work
 from gradmark.project.layout import Project
 
 Result = TypeVar("Result")
@@ -66,6 +67,7 @@ class CaseSpec:
     memory_limit: int  # bytes
     numba_cache: Path | None
     saved_inputs: Path | None = None  # leaves that take the place of those that `inputs` makes
+    point_folder: Path | None = None  # where the implementations of a point share the true results
 
 
 @dataclass(frozen=True)
@@ -87,4 +89,7 @@ class TaskDigest:
 class Inspection:
     check: CaseCheck
     backend_flags: Facts
+    checksum: int = 0  # of the results that were checked
+    variation: Variation = Variation.RESCALED
+    work: Work | None = None
     task: TaskDigest | None = None  # only if it was asked for

@@ -9,8 +9,8 @@ from typing import ClassVar, Generic
 
 from gradmark.model.catalogue import OpEntry, OpFile
 from gradmark.model.environment import Environment
-from gradmark.model.findings import Coverage, Finding, TrialName
-from gradmark.model.records import MemoryUse, Turn
+from gradmark.model.findings import CaseCheck, Coverage, Finding, TrialName
+from gradmark.model.records import MemoryUse, Turn, Variation
 from gradmark.model.shapes import Shape
 from gradmark.project.layout import Project
 from gradmark.workers.protocol import CaseSpec, Inspection, Result
@@ -57,6 +57,11 @@ class OpenCase(Request[None]):
 
     activity, may_build = "loading", True
     spec: CaseSpec
+    is_timed: bool = True
+
+
+class PrepareCheck(Request[None]):
+    activity = "its reference ran"
 
 
 @dataclass(frozen=True)
@@ -65,6 +70,7 @@ class FirstCall(Request[float]):
 
     activity = "in its first call"
     round_number: int
+    variation: Variation = Variation.RESCALED
 
 
 @dataclass(frozen=True)
@@ -83,12 +89,32 @@ class CountMemory(Request[MemoryUse | None]):
     activity = "its memory was counted"
 
 
+@dataclass(frozen=True)
+class MeasureBandwidth(Request[float]):
+    activity = "the machine's bandwidth was measured"
+    working_set: int
+
+
+@dataclass(frozen=True)
+class MeasureThroughput(Request[float]):
+    activity = "the machine's throughput was measured"
+    dtype: str
+
+
 class WarmUp(Request[None]):
     activity = "warming up"
 
 
 class TakeTurn(Request[Turn]):
     activity = "being timed"
+
+
+@dataclass(frozen=True)
+class Recheck(Request[CaseCheck | None]):
+    """After the turns. Answered with None if the results have the same bits as those checked."""
+
+    activity = "being checked again"
+    checksum: int
 
 
 @dataclass(frozen=True)

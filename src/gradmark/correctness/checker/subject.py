@@ -23,7 +23,8 @@ from gradmark.correctness.tolerance import Tolerance
 from gradmark.model.dtypes import dtype_name
 from gradmark.model.op import Contract
 from gradmark.model.shapes import Shape
-from gradmark.tensors.calls import Call, Cotangents, Evaluation, call_forward
+from gradmark.tensors.calls import Call, Evaluation, call_forward
+from gradmark.tensors.cotangents import Cotangents
 from gradmark.tensors.inputs import Callee, Inputs
 from gradmark.tensors.leaves import have_equal_values
 

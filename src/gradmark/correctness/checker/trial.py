@@ -11,7 +11,7 @@ from gradmark.model.declarations import DeclarationError
 from gradmark.model.errors import describe_exception
 from gradmark.model.findings import Severity
 from gradmark.model.shapes import Shape
-from gradmark.tensors.calls import Cotangents
+from gradmark.tensors.cotangents import Cotangents
 from gradmark.tensors.inputs import Inputs
 
 

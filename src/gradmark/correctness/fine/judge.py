@@ -30,7 +30,7 @@ _RESCALINGS = (
     *((0.97, 0.89), (0.83, 0.98), (0.94, 0.81), (0.88, 0.93)),
     *((0.8, 0.96), (0.91, 0.85), (0.86, 0.9)),
 )
-_NEGLIGIBLE = 5e-7  # of the true size; no judgement minds errors this small
+NEGLIGIBLE = 5e-7  # of the true size; no judgement minds errors this small
 _SCALE_ERRORS = (0.01, 0.05, 0.1, 0.25)
 
 
@@ -113,7 +113,7 @@ class FineJudge:
         samples = {}
         for index in self._judged:
             actual, expected = self._in_range(index, self._actual, self._reference.answer)
-            if largest(actual - expected) > _NEGLIGIBLE * largest(expected) or (
+            if largest(actual - expected) > NEGLIGIBLE * largest(expected) or (
                 self._limits.dtypes[index].itemsize <= 2 and expected.any()
             ):
                 zeros = torch.zeros((), dtype=torch.float64).expand_as(actual)

@@ -5,13 +5,11 @@ import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
-from gradmark.correctness.fine.sample import Flaw, Sample
+from gradmark.correctness.fine.sample import SLOPE_POINTS, Flaw, Sample
 
 LEAST = 1e-3  # a long sum in float32 can be biased by nearly this much
-_POINTS = 4096
 _MAX_DEVIATION = 0.4  # a ratio further from 1 comes from a tie, or is for the largest error to find
 
 
@@ -30,9 +28,7 @@ def slope_of(sample: Sample, error: Tensor) -> Slope | None:
     """The median of the ratios, weighted as least squares would weigh them. None if few count."""
     if sample.size <= sample.underflow:
         return None
-    weights = (sample.expected / sample.size).square_().cumsum_(0)
-    marks = (torch.arange(_POINTS, dtype=torch.float64) + 0.5) * (weights[-1] / _POINTS)
-    places = torch.searchsorted(weights, marks)
+    places = sample.weighty
     true = sample.expected[places]
     biases = error[places] / true
     counts = (
@@ -40,7 +36,7 @@ def slope_of(sample: Sample, error: Tensor) -> Slope | None:
         & (biases.abs() < _MAX_DEVIATION)
         & (true.abs() > sample.underflow)
     )
-    if int(counts.sum()) < _POINTS / 8:
+    if int(counts.sum()) < SLOPE_POINTS / 8:
         return None
     biases, repeats = biases[counts], places[counts].unique_consecutive(return_counts=True)[1]
     bias = float(biases.median())

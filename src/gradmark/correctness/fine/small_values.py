@@ -54,6 +54,15 @@ def wrong_small_factor(sign: int, first: Sample, others: Iterable[Sample]) -> Fl
     return _in_groups({"band of magnitude": _bands}, off, words, first, others)
 
 
+def has_suspect_groups(sample: Sample) -> bool:
+    """Whether any judgement here would look further. Most samples are cleared in one pass."""
+    if 2 * int(_off(3, sample).count_nonzero()) <= MIN_GROUP:
+        return False
+    sample = sample.on_cpu()
+    factors = (wrong_small_factor(sign, sample, ()) for sign in (1, -1))
+    return bool(wrong_small_values(sample, ())) or any(factors)
+
+
 def _in_groups(
     groupings: Mapping[str, Callable[[Sample], Tensor]],
     off_in: Callable[[Sample], Tensor],
@@ -95,10 +104,11 @@ def _off(roundings: int, sample: Sample) -> Tensor:
     typical = sample.epsilon * sample.typical
     if sample.precision.itemsize > 2:  # there, fast exponentials and long sums are many roundings
         typical = max(256 * typical, 8 * sample.epsilon * sample.size)
-    allowed = max(roundings * sample.epsilon, 1e-3) * sample.expected.abs()
+    allowed = sample.expected.abs().mul_(max(roundings * sample.epsilon, 1e-3))
     allowed += max(typical, sample.declared, sample.underflow / 16)
-    allowed += sample.sensitivity
-    allowed += 2 * sample.own_error.abs()
+    if sample.is_informed:
+        allowed += sample.sensitivity
+        allowed += 2 * sample.own_error.abs()
     return sample.error.abs() > allowed
 
 

@@ -13,14 +13,8 @@ from gradmark.correctness.checker.subject import Subject
 from gradmark.correctness.checker.trial import Fault, NoEvidenceError, Trial, in_implementation
 from gradmark.correctness.probes.kinks import DERIVATIONS
 from gradmark.correctness.reference import Reference
-from gradmark.tensors.calls import (
-    Cotangents,
-    call_forward,
-    fresh_cotangents,
-    make_cotangents,
-    pull_back,
-    seed_forward,
-)
+from gradmark.tensors.calls import call_forward, fresh_cotangents, pull_back, seed_forward
+from gradmark.tensors.cotangents import Cotangents, make_cotangents
 from gradmark.tensors.inputs import Callee, Inputs
 from gradmark.tensors.leaves import is_floating
 from gradmark.tensors.transpose import linear_transpose

@@ -30,3 +30,11 @@ def time_synchronized(passes: Passes, synchronize: Callable[[], None]) -> Sample
     end = when_idle()
     del gradients
     return Sample(middle - start, end - middle)
+
+
+def seconds_of(kernel: Callable[[], object], synchronize: Callable[[], None]) -> float:
+    synchronize()
+    start = perf_counter_ns()
+    kernel()
+    synchronize()
+    return (perf_counter_ns() - start) / 1e9

@@ -1,6 +1,8 @@
 """The CPU: the host's clock, and the process's heap."""
 
-from gradmark.measure.clocks.host import time_on_host
+from collections.abc import Callable
+
+from gradmark.measure.clocks.host import seconds_of, time_on_host
 from gradmark.measure.memory.heap import count_heap
 from gradmark.measure.passes import Passes, Prepare, Sample
 from gradmark.model.environment import Facts
@@ -27,6 +29,9 @@ class Cpu:
 
     def time(self, passes: Passes) -> Sample:
         return time_on_host(passes)
+
+    def time_kernel(self, kernel: Callable[[], object]) -> float:
+        return seconds_of(kernel, self.synchronize)
 
     def count_memory(self, prepare: Prepare) -> MemoryUse | None:
         return count_heap(prepare())

@@ -1,11 +1,13 @@
 """A CUDA card: events on the current stream, and the caching allocator's counts."""
 
 import subprocess
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from gradmark.measure.clocks.cuda_events import EventClock
+from gradmark.measure.clocks.host import seconds_of
 from gradmark.measure.devices.other import absence
 from gradmark.measure.memory.cuda_allocator import AllocatorCounter
 from gradmark.measure.passes import Passes, Prepare, Sample
@@ -53,6 +55,9 @@ class Cuda:
 
     def time(self, passes: Passes) -> Sample:
         return self._clock.time(passes)
+
+    def time_kernel(self, kernel: Callable[[], object]) -> float:
+        return seconds_of(kernel, self.synchronize)
 
     def count_memory(self, prepare: Prepare) -> MemoryUse:
         return AllocatorCounter(self._cuda, self._index).count_memory(prepare)

@@ -1,5 +1,6 @@
 """All that differs from one kind of device to another."""
 
+from collections.abc import Callable
 from typing import Protocol
 
 from gradmark.measure.passes import Passes, Prepare, Sample
@@ -26,5 +27,8 @@ class Device(Protocol):
         """Wait for queued work, and raise what went wrong in it."""
 
     def time(self, passes: Passes) -> Sample: ...
+
+    def time_kernel(self, kernel: Callable[[], object]) -> float:
+        """The seconds of one call that launches a single kernel."""
 
     def count_memory(self, prepare: Prepare) -> MemoryUse | None: ...

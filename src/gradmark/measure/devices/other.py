@@ -1,11 +1,12 @@
 """Any other accelerator that torch knows: timed by the host's clock, with no count of memory."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from gradmark.measure.clocks.host import time_synchronized
+from gradmark.measure.clocks.host import seconds_of, time_synchronized
 from gradmark.measure.passes import Passes, Prepare, Sample
 from gradmark.model.environment import Facts
 
@@ -41,6 +42,9 @@ class HostTimed:
 
     def time(self, passes: Passes) -> Sample:
         return time_synchronized(passes, self.synchronize)
+
+    def time_kernel(self, kernel: Callable[[], object]) -> float:
+        return seconds_of(kernel, self.synchronize)
 
     def count_memory(self, prepare: Prepare) -> None:
         return None

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from gradmark.model.case import by_point
 from gradmark.model.records import PHASES, Measurement, Status
+from gradmark.model.roofline import IMPLAUSIBLE
 from gradmark.report import units
 from gradmark.report.terminal.console import Cell, aligned, indent, say
 from gradmark.report.wording import host_time
@@ -15,6 +16,7 @@ _HEADINGS = (
     "backward",
     "total",
     "speedup (95%)",
+    "efficiency",
     "peak",
     "saved",
     "error",
@@ -22,6 +24,7 @@ _HEADINGS = (
     "status",
 )
 _STYLES = {Status.OK: "green", Status.SUSPECT: "yellow", Status.SKIPPED: "dim"}
+_LIMITS: dict[str | None, str] = {"memory": "mem", "compute": "flop"}
 MAX_REASON_LINES = 20
 
 
@@ -33,7 +36,7 @@ def show_measurements(measurements: Sequence[Measurement]) -> None:
     groups = by_point(measurements)
     rows = [_row(each, group) for group in groups.values() for each in group]
     headings, *lines = aligned(
-        [[(text, "dim") for text in _HEADINGS], *rows], (1, 2, 3, 5, 6, 7, 8)
+        [[(text, "dim") for text in _HEADINGS], *rows], (1, 2, 3, 5, 6, 7, 8, 9)
     )
     remaining = iter(lines)
     for point, group in groups.items():
@@ -61,12 +64,21 @@ def _row(measurement: Measurement, group: Sequence[Measurement]) -> list[Cell]:
         name + (" (peer)" if measurement.third_party else ""),
         *(units.seconds(measurement.median_s(phase)) for phase in PHASES),
         speedup,
+        _efficiency(measurement),
         units.size(measurement.peak_bytes),
         units.size(measurement.saved_bytes),
         units.error(max(errors, default=None)),
         units.ABSENT if measurement.power is None else units.percent(measurement.power),
         (", ".join([status, *_distinctions(measurement, group), *host]), style),
     ]
+
+
+def _efficiency(measurement: Measurement) -> Cell:
+    efficiency = measurement.efficiency
+    if efficiency is None:
+        return units.ABSENT
+    text = f"{units.percent(efficiency)} {_LIMITS[measurement.limit]}"
+    return (f"{text}!", "yellow") if efficiency > IMPLAUSIBLE else text
 
 
 def _distinctions(measurement: Measurement, group: Sequence[Measurement]) -> list[str]:

@@ -3,11 +3,14 @@
 import os
 import random
 import sys
+from dataclasses import replace
 
 import torch
+from threadpoolctl import threadpool_limits
 
+from gradmark.measure.torch_state import switches_restored
 from gradmark.model.op import Op
-from gradmark.model.records import Status
+from gradmark.model.records import Status, Variation
 from gradmark.project.isolation import imports_from_elsewhere
 from gradmark.project.registry import enter_project, find_op
 from gradmark.system.processes import limit_memory, pin_allocator, pin_cpus
@@ -20,19 +23,30 @@ from gradmark.workers.protocol import CaseError, CaseSpec, Inspection
 class CaseJob(CaseSteps):
     """A case in a process of its own, which it may pin and limit."""
 
-    def __init__(self, spec: CaseSpec) -> None:
+    def __init__(self, spec: CaseSpec, is_timed: bool = True) -> None:
+        if not is_timed:  # it is spared the page faults, which take most of a large check's time
+            os.environ["THP_MEM_ALLOC_ENABLE"] = "1"
+            spec = replace(spec, pin_allocator=False)
         self._spec = spec
         case = spec.case
-        op = enter(spec, case.threads)
+        on_import: list[str] = []
+        with switches_restored(on_import, "importing its file"):
+            op = enter(spec, case.threads)
         super().__init__(op, case, spec.seed, spec.flush_l2)
+        self._changed_switches[:0] = on_import
+        self._memory_limit, self._point_folder = spec.memory_limit, spec.point_folder
         set_threads(case.threads)  # again, in case importing the op changed them
         if case.device == "cpu":  # a driver's mappings might count against the limit
             limit_memory(spec.memory_limit)
 
-    def first_call(self, round_number: int) -> float:
+    def first_call(self, round_number: int, variation: Variation = Variation.RESCALED) -> float:
         pin_cpus(self.case.threads)
+        if (
+            self.case.threads > 1
+        ):  # OpenBLAS was loaded with one, and its new threads are pinned too
+            threadpool_limits(self.case.threads, "blas")
         self._padding = _shift_heap(round_number)
-        return super().first_call(round_number)
+        return super().first_call(round_number, variation)
 
     def inspect(self, with_digest: bool = False) -> Inspection:
         # A module may have been imported only in the first call.
@@ -62,8 +76,8 @@ def enter(spec: CaseSpec, threads: int) -> Op:
 def set_threads(count: int) -> None:
     """Numba's threading layer is a runtime of its own, beside torch's."""
     torch.set_num_threads(count)
-    for variable in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "NUMBA_NUM_THREADS"):
-        os.environ[variable] = str(count)
+    for runtime in ("OMP", "MKL", "OPENBLAS", "NUMBA"):
+        os.environ[f"{runtime}_NUM_THREADS"] = str(count)
     if numba := sys.modules.get("numba"):
         numba.config.reload_config()
     # The size of its pool is fixed at import, which may have been in the fork server.

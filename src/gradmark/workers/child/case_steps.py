@@ -2,23 +2,35 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 import torch
 
-from gradmark.correctness.case_check import check_case
-from gradmark.correctness.reference import Reference, finite_or_zero
+from gradmark.correctness.case_judge import CaseJudge
 from gradmark.measure.devices import device_for
+from gradmark.measure.torch_state import switches_restored
+from gradmark.measure.work import work_of
 from gradmark.measure.workload import Workload
 from gradmark.model.case import Case
 from gradmark.model.declarations import DeclarationError
 from gradmark.model.errors import UnavailableError, describe_exception
+from gradmark.model.findings import CaseCheck
 from gradmark.model.op import Op
-from gradmark.model.records import MemoryUse, Status, Turn
+from gradmark.model.records import MemoryUse, Status, Turn, Variation
+from gradmark.system.hardware import memory_bytes
 from gradmark.tensors.inputs import Callee, Inputs
 from gradmark.tensors.making import bind_params, inputs_for
 from gradmark.tensors.sharing import digest_of, save_leaves
 from gradmark.workers.protocol import CaseError, Inspection, TaskDigest
+
+_REPLAYED = "its module returns the outputs of its first call, though the values have changed"
+_READ = "it returns a tensor subclass, so its times include reading each such result once"
+_FIXED = (
+    "timed on the same arguments in every call, since it runs on no others, "
+    "so a cache of results would go unnoticed"
+)
 
 
 class CaseSteps:
@@ -28,33 +40,61 @@ class CaseSteps:
         """`reference` takes the place of the op's own."""
         self._reference = reference or bind_params(op.reference, op, case.params.values)
         self._op, self.case, self._seed = op, case, seed
-        self._device = device_for(case.device, flush_l2)
-        self._device.select()
-        function = op.implementations[case.implementation].resolve()
+        self.device = device_for(case.device, flush_l2)
+        self.device.select()
+        self._memory_limit = memory_bytes() // 2
+        self._point_folder: Path | None = None
+        self._changed_switches: list[str] = []
+        with switches_restored(self._changed_switches, "loading it"):
+            function = op.implementations[case.implementation].resolve()
         self._function = bind_params(function, op, case.params.values)
 
-    def first_call(self, round_number: int) -> float:
-        with _errors_attributed_to("inputs"):
-            self._inputs = self._make_inputs()
-        self.workload = Workload(self._function, self._inputs, self._seed, self._device)
+    def prepare_check(self) -> None:
+        self._judge.prepare()
+
+    def first_call(self, round_number: int, variation: Variation = Variation.RESCALED) -> float:
+        self.workload = Workload(
+            self._function,
+            self._inputs,
+            self._seed,
+            self.device,
+            variation,
+            lambda seed: inputs_for(self._op, self.case, seed),
+        )
         return self.workload.first_call_s
 
     def inspect(self, with_digest: bool = False) -> Inspection:
+        seen = self.workload.feed.observe(watches=True)
+        check, checksum = self._judge.judge(seen), seen.checksum
+        if check.status.is_correct and self.workload.feed.is_replayed_by_a_module(seen):
+            check = CaseCheck(Status.WRONG, _REPLAYED)
+        is_judged = check.status is not Status.ERROR
+        sums = self._judge.output_sums() if with_digest and is_judged else None
+        task = None if sums is None else TaskDigest(digest_of(self._inputs), sums)
+        if not check.status.is_correct:
+            return Inspection(check, self.device.backend_flags(), task=task)
         with _errors_attributed_to("the reference"):
-            reference = Reference(self._reference, self._inputs, self._seed)
-        if reference.is_uninformative:
-            raise CaseError(Status.ERROR, "the reference is not finite on the op's own inputs")
-        declared = self._op.implementations[self.case.implementation]
-        check = check_case(self._function, reference, self._op.gradient, declared)
-        task = _digest(reference) if with_digest else None
-        return Inspection(check, self._device.backend_flags(), task)
+            work = work_of(self._op, self.case, self._inputs, seen.evaluation, self._judge.flops)
+        del seen
+        variation = self.workload.choose_variation()
+        flags = self.device.backend_flags()
+        return Inspection(self._with_notes(check), flags, checksum, variation, work, task)
+
+    def recheck(self, checksum: int) -> CaseCheck | None:
+        seen = self.workload.feed.observe(watches=False)
+        if seen.checksum == checksum:
+            return None
+        check = self._judge.judge(seen)
+        if check.status is Status.WRONG:
+            return replace(check, reason=f"right at first, but after it was timed {check.reason}")
+        return check
 
     def save_inputs(self, path: Path) -> None:
         save_leaves(self._make_inputs(), path)
 
     def count_memory(self) -> MemoryUse | None:
         with self.workload.grad_mode():
-            return self._device.count_memory(self.workload.prepare)
+            return self.device.count_memory(self.workload.prepare)
 
     def warm_up(self) -> None:
         self.workload.warm_up(discard_page_faults=False)
@@ -65,14 +105,34 @@ class CaseSteps:
             raise CaseError(Status.ERROR, f"the op changed torch's thread count to {threads}")
         return turn
 
+    @cached_property
+    def _inputs(self) -> Inputs:
+        with _errors_attributed_to("inputs"):
+            return self._make_inputs()
+
+    @cached_property
+    def _judge(self) -> CaseJudge:
+        return CaseJudge(
+            self._function,
+            self._reference,
+            self._op.gradient,
+            self._op.implementations[self.case.implementation],
+            self._inputs,
+            self._seed,
+            lambda shape: inputs_for(self._op, replace(self.case, shape=shape), self._seed),
+            self._memory_limit,
+            self._point_folder,
+        )
+
     def _make_inputs(self) -> Inputs:
         return inputs_for(self._op, self.case, self._seed)
 
-
-def _digest(reference: Reference) -> TaskDigest:
-    outputs = map(finite_or_zero, reference.answer[: len(reference.evaluation.outputs)])
-    sums = [(x.norm(), x @ torch.arange(len(x), dtype=x.dtype).cos()) for x in outputs]
-    return TaskDigest(digest_of(reference.inputs), tuple(float(x) for pair in sums for x in pair))
+    def _with_notes(self, check: CaseCheck) -> CaseCheck:
+        feed = self.workload.feed
+        for change in (*self._changed_switches, *feed.changed_switches):
+            check = check.noting(change, Status.SUSPECT)
+        check = check.noting(_READ) if feed.reads_results else check
+        return check.noting(_FIXED) if feed.variation is Variation.FIXED else check
 
 
 @contextmanager

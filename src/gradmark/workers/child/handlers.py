@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from gradmark.measure.ceilings import measure_bandwidth, measure_throughput
 from gradmark.measure.devices import describe_machine, device_for
 from gradmark.measure.tracing import record_traces
 from gradmark.model.catalogue import OpEntry
 from gradmark.model.environment import Environment
-from gradmark.model.findings import Coverage, Finding, TrialName
+from gradmark.model.findings import CaseCheck, Coverage, Finding, TrialName
 from gradmark.model.records import MemoryUse, Turn
 from gradmark.project.isolation import imports_from_elsewhere
 from gradmark.project.registry import Scanner
@@ -76,12 +77,17 @@ def _list_ops(state: WorkerState, request: requests.ListOps) -> dict[str, OpEntr
 
 @_handles(requests.OpenCase)
 def _open_case(state: WorkerState, request: requests.OpenCase) -> None:
-    state.case = CaseJob(request.spec)
+    state.case = CaseJob(request.spec, request.is_timed)
+
+
+@_handles(requests.PrepareCheck)
+def _prepare_check(state: WorkerState, request: requests.PrepareCheck) -> None:
+    state.case.prepare_check()
 
 
 @_handles(requests.FirstCall)
 def _first_call(state: WorkerState, request: requests.FirstCall) -> float:
-    return state.case.first_call(request.round_number)
+    return state.case.first_call(request.round_number, request.variation)
 
 
 @_handles(requests.Inspect)
@@ -97,6 +103,21 @@ def _save_inputs(state: WorkerState, request: requests.SaveInputs) -> None:
 @_handles(requests.CountMemory)
 def _count_memory(state: WorkerState, request: requests.CountMemory) -> MemoryUse | None:
     return state.case.count_memory()
+
+
+@_handles(requests.MeasureBandwidth)
+def _measure_bandwidth(state: WorkerState, request: requests.MeasureBandwidth) -> float:
+    return measure_bandwidth(state.case.device, state.case.case.device, request.working_set)
+
+
+@_handles(requests.MeasureThroughput)
+def _measure_throughput(state: WorkerState, request: requests.MeasureThroughput) -> float:
+    return measure_throughput(state.case.device, state.case.case.device, request.dtype)
+
+
+@_handles(requests.Recheck)
+def _recheck(state: WorkerState, request: requests.Recheck) -> CaseCheck | None:
+    return state.case.recheck(request.checksum)
 
 
 @_handles(requests.WarmUp)

@@ -1,35 +1,40 @@
 """One case while it is measured: its inspection, then a timing process in each round."""
 
-import re
 import statistics
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from gradmark.model.case import Case
 from gradmark.model.environment import Facts
-from gradmark.model.records import Measurement, ProcessSamples, Status, Turn
+from gradmark.model.errors import is_out_of_memory
+from gradmark.model.findings import CaseCheck
+from gradmark.model.records import Measurement, ProcessSamples, Status, Turn, Variation
+from gradmark.model.roofline import IMPLAUSIBLE, Work
 from gradmark.workers import requests
+from gradmark.workers.parent.ceilings import Ceilings
 from gradmark.workers.parent.fork_server_pool import ForkServerPool
 from gradmark.workers.parent.worker import Worker
 from gradmark.workers.protocol import CaseError, CaseSpec, Result, TaskDigest
-
-_OUT_OF_MEMORY = re.compile("can't allocate memory|MemoryError|bad_alloc")
 
 
 class CaseRunner(ABC):
     """Measures one case. After a failure, `measurement` has the reason and steps do nothing."""
 
-    def __init__(self, case: Case, third_party: bool) -> None:
+    def __init__(self, case: Case, third_party: bool, ceilings: Ceilings | None = None) -> None:
+        """Without `ceilings` it gets no efficiency."""
         self.measurement = Measurement(case, Status.OK, third_party=third_party)
         self.backend_flags: Facts = {}  # of its device, once the op has run
         self.task: TaskDigest | None = None
         self._turns: list[Turn] = []
         self._first_call_s = 0.0
+        self._ceilings = ceilings
+        self._variation = Variation.RESCALED
+        self._checksum: int | None = None  # of the checked results, while later ones must match
 
     @abstractmethod
     def wait_until_idle(self) -> None:
@@ -40,8 +45,8 @@ class CaseRunner(ABC):
         """Release what `_open` has set up, if anything."""
 
     @abstractmethod
-    def _open(self, round_number: int) -> None:
-        """Set up a fresh `CaseSteps`."""
+    def _open(self, round_number: int | None) -> None:
+        """Set up a fresh `CaseSteps`. With None, nothing is timed in it."""
 
     @abstractmethod
     def _call(self, request: requests.Request[Result]) -> Result:
@@ -58,31 +63,36 @@ class CaseRunner(ABC):
         """Build it, compare it with the reference and count its memory. Nothing is timed."""
         with self._recording_failure():
             start = time.perf_counter()
-            self._start(0)
-            self._update(setup_s=time.perf_counter() - start)
+            self._open(None)
+            loading_s = time.perf_counter() - start
+            self._call(requests.PrepareCheck())
+            start = time.perf_counter()
+            self._call(requests.FirstCall(0))
+            self._update(setup_s=loading_s + time.perf_counter() - start)
             inspection = self._call(requests.Inspect(with_digest))
-            self.task = inspection.task
-            check, self.backend_flags = inspection.check, inspection.backend_flags
-            self._update(
-                value_error=check.value_error, grad_error=check.grad_error, power=check.power
-            )
-            if not check.status.is_correct:
-                raise CaseError(check.status, check.reason or "")
-            reason = check.reason and self._reason_to_store(check.reason)
-            self._update(status=check.status, reason=reason)
+            self.task, self.backend_flags = inspection.task, inspection.backend_flags
+            self._checksum, self._variation = inspection.checksum, inspection.variation
+            self._update(status=Status.OK, reason=None)
+            self._take_figures(inspection.check)
+            self._take_verdict(inspection.check)
             if use := self._call(requests.CountMemory()):
                 self._update(peak_bytes=use.peak_bytes, saved_bytes=use.saved_bytes)
+                self.measurement = self.measurement.noting(use.caveat or "")
+            if inspection.work:
+                self._take_work(inspection.work)
         self.close()
 
     def save_inputs(self, path: Path) -> None:
         with self._recording_failure():
-            self._open(0)
+            self._open(None)
             self._call(requests.SaveInputs(path))
         self.close()
 
     def join_round(self, round_number: int) -> None:
         with self._recording_failure():
-            self._start(round_number)
+            self._turns = []
+            self._open(round_number)
+            self._first_call_s = self._call(requests.FirstCall(round_number, self._variation))
             self._call(requests.WarmUp())
 
     def take_turn(self) -> float:
@@ -93,7 +103,16 @@ class CaseRunner(ABC):
                 return sum(self._turns[-1].samples_ns("total")) / 1e9
         return 0.0
 
+    def recheck(self) -> None:
+        """A process's samples count only if its results are still right."""
+        if self.is_running and self._checksum is not None:
+            with self._recording_failure():
+                if check := self._call(requests.Recheck(self._checksum)):
+                    self._checksum = None  # its bits vary, so each further check would be as costly
+                    self._take_verdict(check)
+
     def finish_round(self) -> None:
+        self.recheck()
         if self.is_running:
             process = ProcessSamples(tuple(self._turns), self._first_call_s)
             self._update(processes=(*self.measurement.processes, process))
@@ -101,13 +120,35 @@ class CaseRunner(ABC):
             if host_ns := [each for turn in turns for each in turn.host_ns]:
                 self._update(host_s=statistics.median(host_ns) / 1e9)
 
+    def flag_if_implausible(self) -> None:
+        efficiency = self.measurement.efficiency
+        if efficiency and efficiency > IMPLAUSIBLE:
+            self.measurement = self.measurement.noting(
+                f"{efficiency:.0f} times as fast as this machine's {self.measurement.limit} "
+                "allows, so some of its work may be missing from the time; if it needs less, "
+                "say so with bytes= or flops="
+            )
+
     def forget_timings(self) -> None:
         self._update(processes=())
 
-    def _start(self, round_number: int) -> None:
-        self._turns = []
-        self._open(round_number)
-        self._first_call_s = self._call(requests.FirstCall(round_number))
+    def _take_verdict(self, check: CaseCheck) -> None:
+        if not check.status.is_correct:
+            self._take_figures(check)
+            raise CaseError(check.status, check.reason or "")
+        if check.reason:
+            reason = self._reason_to_store(check.reason)
+            self.measurement = self.measurement.noting(reason, check.status)
+
+    def _take_figures(self, check: CaseCheck) -> None:
+        self._update(value_error=check.value_error, grad_error=check.grad_error, power=check.power)
+
+    def _take_work(self, work: Work) -> None:
+        self._update(traffic_bytes=work.traffic_bytes, flops=work.flops)
+        if self._ceilings:
+            with suppress(CaseError):  # for lack of memory, say: the case itself is still sound
+                found = self._ceilings.for_work(self.measurement.case, work, self._call)
+                self._update(ceiling_bytes_per_s=found[0], ceiling_flops_per_s=found[1])
 
     def _update(self, **fields: Any) -> None:
         self.measurement = replace(self.measurement, **fields)
@@ -126,9 +167,14 @@ class WorkerCaseRunner(CaseRunner):
     """Each round is a new worker, so a crash or a broken CUDA context affects no other case."""
 
     def __init__(
-        self, fork_servers: ForkServerPool, spec: CaseSpec, timeout: float, third_party: bool
+        self,
+        fork_servers: ForkServerPool,
+        spec: CaseSpec,
+        timeout: float,
+        third_party: bool,
+        ceilings: Ceilings | None = None,
     ) -> None:
-        super().__init__(spec.case, third_party)
+        super().__init__(spec.case, third_party, ceilings)
         self._fork_servers, self._spec, self._timeout = fork_servers, spec, timeout
         self._worker: Worker | None = None
 
@@ -140,16 +186,16 @@ class WorkerCaseRunner(CaseRunner):
             self._worker.close()
         self._worker = None
 
-    def _open(self, round_number: int) -> None:
-        self._worker = Worker(self._fork_servers, round_number)
-        self._call(requests.OpenCase(self._spec))
+    def _open(self, round_number: int | None) -> None:
+        self._worker = Worker(self._fork_servers, round_number or 0)
+        self._call(requests.OpenCase(self._spec, is_timed=round_number is not None))
 
     def _call(self, request: requests.Request[Result]) -> Result:
         assert self._worker is not None
         return self._worker.call(request, self._timeout)
 
     def _reason_to_store(self, reason: str) -> str:
-        if self._spec.case.device == "cpu" and _OUT_OF_MEMORY.search(reason):
+        if self._spec.case.device == "cpu" and is_out_of_memory(reason):
             limit = self._spec.memory_limit / 1e9
             reason = f"out of memory, with a memory limit of {limit:.3g} GB: {reason}"
         return self._spec.project.scrubbed(reason)

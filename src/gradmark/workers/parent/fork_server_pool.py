@@ -12,6 +12,8 @@ from multiprocessing.reduction import send_handle
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+import threadpoolctl
+
 from gradmark.model.errors import GradmarkError
 from gradmark.system.secrets import without_secrets
 from gradmark.system.text import last_lines
@@ -109,7 +111,13 @@ class ForkServer:
             self._connection = Connection(ours.detach())
             try:
                 self._process = subprocess.Popen(
-                    [self._python, "-P", str(_BOOTSTRAP), str(theirs.fileno())],
+                    [
+                        self._python,
+                        "-P",
+                        str(_BOOTSTRAP),
+                        str(theirs.fileno()),
+                        threadpoolctl.__file__,
+                    ],
                     pass_fds=[theirs.fileno()],
                     env=without_secrets(self._environment) | _ENVIRONMENT,
                     stdin=subprocess.DEVNULL,
