@@ -17,7 +17,8 @@ from torch import Tensor
 
 import gradmark
 from gradmark.ops import piecewise, sorting, surrogate  # type: ignore[attr-defined]
-from gradmark.system.processes import pin_allocator, pin_cpus
+from gradmark.system.allocator import pin_allocator
+from gradmark.system.processes import pin_cpus
 
 Work = Callable[[], object]
 SHAPES = ((1024, 32), (128, 100), (128, 1000), (128, 5000), (1, 10**6))

@@ -84,7 +84,8 @@ class CaseJudge:
             return key.flops
         if self._sums is None:
             return None
-        with FlopCounter() as counter:
+        counter = FlopCounter()
+        with counter:
             call = call_forward(self.reference, self._wide)
             observe(call, cotangents_for(call, self.seed), watches=False)
         return counter.total

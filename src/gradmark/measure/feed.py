@@ -14,6 +14,7 @@ from gradmark.measure.torch_state import switches_restored
 from gradmark.measure.varying import Rescaler, factors, fixed_weights, load, rescalable
 from gradmark.model.op import Function
 from gradmark.model.records import Variation
+from gradmark.system.allocator import coalesce_heap
 from gradmark.tensors.calls import call_forward
 from gradmark.tensors.copies import is_about_writing_to_a_leaf
 from gradmark.tensors.inputs import Inputs
@@ -69,6 +70,7 @@ class Feed:
 
     def observe(self, watches: bool) -> Observation:
         """A call on the timed memory, with the reference's values, seed and new modules."""
+        coalesce_heap()
         self._vary(self._leaves, None)
         kept = {i: leaf for i, leaf in enumerate(self._leaves) if i not in self._overwritten}
         call = call_forward(self._function, self._given, kept)
@@ -148,6 +150,7 @@ class Feed:
 
     def _run_first(self, inputs: Inputs) -> None:
         first = self._first
+        coalesce_heap()
         start = self._when_idle()
         with switches_restored(self.changed_switches, "its forward"):
             returned = first.forward()

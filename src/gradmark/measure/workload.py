@@ -18,12 +18,14 @@ from gradmark.measure.passes import Sample
 from gradmark.model.errors import is_out_of_memory
 from gradmark.model.op import Function
 from gradmark.model.records import Turn, Variation
+from gradmark.system.allocator import coalesce_heap
 from gradmark.tensors.inputs import Inputs
 
 TURN_NS = 1_000_000  # short enough that adjacent turns run under the same load
 MAX_TURN_SAMPLES = 32
-# Even a pinned heap grows in fits for its first few dozen iterations, as aligned blocks fragment
-# it. Such an iteration is repeated, until it is plain that the op itself faults pages in.
+_SHORT_NS = 300_000  # such an iteration has little memory to fragment, and many chances to repeat
+# Even a pinned heap may grow after the first call. Such an iteration is repeated, until it is
+# plain that the op itself faults pages in.
 MAX_PAGE_FAULTS = 8
 MAX_REPEATS = 40
 MAX_REPEAT_NS = 2_000_000_000
@@ -108,6 +110,8 @@ class Workload:
         """With the number of page faults in it."""
 
         def timed() -> tuple[Sample, int]:
+            if not 0 < self.iteration_ns < _SHORT_NS:
+                coalesce_heap()
             with self.grad_mode():
                 iteration, faults = self.feed.iteration(call_number), _page_faults()
                 return self.device.time(iteration), _page_faults() - faults

@@ -14,14 +14,15 @@ from gradmark.model.records import (
 from gradmark.runner.dispatch import dispatch
 from gradmark.runner.plan import Plan
 from gradmark.runner.progress import Progress, ShareDone
-from gradmark.stats.speedups import is_precise, with_speedups
+from gradmark.stats.speedups import is_settled, with_speedups
 from gradmark.store.run_writer import RunWriter
 from gradmark.workers.cluster import JobFailure
 from gradmark.workers.parent.case_runner import CaseRunner
 from gradmark.workers.parent.rounds import run_round
 
-MIN_ROUNDS = 4
 MAX_ROUNDS = 30
+# Processes differ more than one process's samples do, so a longer turn would buy little.
+_SECONDS_PER_PROCESS = 0.006
 
 
 def run(plan: Plan, writer: RunWriter, progress: Progress) -> Run:
@@ -66,12 +67,11 @@ def _measure_point(
 def _time(runners: Sequence[CaseRunner], budget: float, report: ShareDone) -> None:
     start = time.monotonic()
     for rounds in range(1, MAX_ROUNDS + 1):
-        run_round(runners, rounds - 1)
+        run_round(runners, rounds - 1, _SECONDS_PER_PROCESS)
         timed = [runner.measurement for runner in runners if runner.is_running]
         if not timed:
             return
         share_of_budget = (time.monotonic() - start) / (budget * len(timed))
-        report(min(rounds / MIN_ROUNDS, share_of_budget, 1))
-        next_round_fits = share_of_budget * (rounds + 1) / rounds <= 1
-        if rounds >= MIN_ROUNDS and (not next_round_fits or is_precise(timed)):
+        report(min(rounds / 3, share_of_budget, 1))
+        if is_settled(timed, share_of_budget):
             return

@@ -6,10 +6,12 @@ from dataclasses import replace
 
 from gradmark.model.records import Interval, Measurement
 from gradmark.stats.intervals import estimate_mean, estimate_paired
+from gradmark.stats.ranking import fastest
 
 PRECISION = 0.02  # stop early once every interval is within this share of its centre
 # Stopping early biases intervals towards narrow ones. At this level, 95% still hold the truth.
 ALPHA = 0.025
+_FAR_OVER_BUDGET = 4
 
 
 def with_speedups(measurements: list[Measurement]) -> list[Measurement]:
@@ -35,3 +37,18 @@ def is_precise(timed: Sequence[Measurement]) -> bool:
     estimates = [estimate_paired(baseline.processes, each.processes, "total") for each in others]
     alone = estimate_mean([math.log(each.median_s("total")) for each in baseline.processes])
     return all(estimate.half_width(ALPHA) <= PRECISION for estimate in estimates or [alone])
+
+
+def is_settled(timed: Sequence[Measurement], share_of_budget: float) -> bool:
+    """Whether to stop. Beyond the budget, only a doubt about the winner buys further rounds."""
+    rounds = len(timed[0].processes)
+    if rounds < 2:
+        return False
+    if rounds >= 3 and is_precise(timed):
+        return True
+    if share_of_budget * (rounds + 1) / rounds <= 1:
+        return False
+    if rounds == 2 and (len(timed) == 1 or share_of_budget < _FAR_OVER_BUDGET):
+        return False
+    winner = fastest(with_speedups(list(timed)))
+    return rounds >= 4 or (winner is not None and not winner.tied_with)

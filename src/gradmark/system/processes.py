@@ -9,11 +9,9 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from gradmark.system.hardware import has_glibc, read_system_file, usable_cpus
+from gradmark.system.hardware import read_system_file, usable_cpus
 
 _PR_SET_PDEATHSIG = 1
-_M_TRIM_THRESHOLD = -1
-_M_MMAP_MAX = -4
 
 
 def signal_group(leader: int, number: signal.Signals) -> None:
@@ -38,12 +36,11 @@ def pin_cpus(count: int) -> None:
         os.sched_setaffinity(0, usable_cpus()[-count:])
 
 
-def pin_allocator() -> None:
-    """Never return memory to the system, or glibc's dynamic thresholds add page faults."""
-    if has_glibc():
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, -1)
+def unpin(pid: int) -> None:
+    """Let it run on every CPU that this process may use."""
+    if hasattr(os, "sched_setaffinity"):
+        with suppress(OSError):
+            os.sched_setaffinity(pid, os.sched_getaffinity(0))
 
 
 def limit_memory(more_bytes: int) -> None:

@@ -24,6 +24,13 @@ class Reaped:
 
 
 @dataclass(frozen=True)
+class Forget:
+    """The worker has been killed, and is to be reaped in passing. There is no reply."""
+
+    pid: int
+
+
+@dataclass(frozen=True)
 class Preload:
     modules: tuple[str, ...]
 
@@ -33,5 +40,5 @@ class Ready:
     """The reply to `Preload`. A server also sends one once it has started."""
 
 
-ForkRequest = Fork | Reap | Preload
+ForkRequest = Fork | Forget | Reap | Preload
 ForkReply = Forked | Reaped | Ready

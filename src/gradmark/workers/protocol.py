@@ -68,6 +68,7 @@ class CaseSpec:
     numba_cache: Path | None
     saved_inputs: Path | None = None  # leaves that take the place of those that `inputs` makes
     point_folder: Path | None = None  # where the implementations of a point share the true results
+    heap_bytes: int = 0  # that it is known to need
 
 
 @dataclass(frozen=True)

@@ -94,13 +94,18 @@ class Sample:
 def weighty_places(values: Tensor, size: float) -> Tensor:
     """Places in order, each as often as least squares would weigh it."""
     parts = values.split(MAX_SORTED * 4)
-    ends = torch.stack([(part / size).square_().sum() for part in parts]).cumsum(0)
+    scratch = torch.empty_like(parts[0])
+
+    def squares(part: Tensor) -> Tensor:
+        return torch.div(part, size, out=scratch[: len(part)]).square_()
+
+    ends = torch.stack([squares(part).sum() for part in parts]).cumsum(0)
     steps = torch.arange(SLOPE_POINTS, dtype=torch.float64, device=values.device) + 0.5
     marks = steps * (ends[-1] / SLOPE_POINTS)
     counts = torch.bincount(torch.searchsorted(ends, marks), minlength=len(parts)).tolist()
     places = []
     for index, (part, own) in enumerate(zip(parts, marks.split(counts), strict=True)):
-        weights = (part / size).square_().cumsum_(0)
+        weights = squares(part).cumsum_(0)
         found = torch.searchsorted(weights, own - (ends[index - 1] if index else 0))
         places.append(found.clamp_(max=len(part) - 1) + index * len(parts[0]))
     return torch.cat(places)

@@ -13,7 +13,8 @@ from gradmark.model.op import Op
 from gradmark.model.records import Status, Variation
 from gradmark.project.isolation import imports_from_elsewhere
 from gradmark.project.registry import enter_project, find_op
-from gradmark.system.processes import limit_memory, pin_allocator, pin_cpus
+from gradmark.system.allocator import grow_heap, pin_allocator
+from gradmark.system.processes import limit_memory, pin_cpus
 from gradmark.tensors.inputs import Inputs
 from gradmark.tensors.sharing import with_saved_leaves
 from gradmark.workers.child.case_steps import CaseSteps
@@ -38,6 +39,7 @@ class CaseJob(CaseSteps):
         set_threads(case.threads)  # again, in case importing the op changed them
         if case.device == "cpu":  # a driver's mappings might count against the limit
             limit_memory(spec.memory_limit)
+            grow_heap(spec.heap_bytes)
 
     def first_call(self, round_number: int, variation: Variation = Variation.RESCALED) -> float:
         pin_cpus(self.case.threads)

@@ -19,6 +19,7 @@ import torch
 from gradmark.system.processes import die_with_parent, signal_group
 from gradmark.workers.child import worker
 from gradmark.workers.fork_requests import (
+    Forget,
     Fork,
     Forked,
     ForkReply,
@@ -34,17 +35,24 @@ def serve(descriptor: int) -> None:
     connection = Connection(descriptor)
     _warm_up()
     workers: set[int] = set()
+    dying: set[int] = set()
     try:
         connection.send(Ready())
         while True:
-            connection.send(_handle(connection.recv(), connection, workers))
+            if reply := _handle(connection.recv(), connection, workers, dying):
+                connection.send(reply)
+            dying -= {pid for pid in dying if os.waitpid(pid, os.WNOHANG)[0]}
     except (EOFError, OSError):  # the main process has finished, or was killed
         for pid in workers:
             signal_group(pid, signal.SIGKILL)
+        for pid in dying:
+            os.waitpid(pid, 0)
         os._exit(0)
 
 
-def _handle(request: ForkRequest, connection: Connection, workers: set[int]) -> ForkReply:
+def _handle(
+    request: ForkRequest, connection: Connection, workers: set[int], dying: set[int]
+) -> ForkReply | None:
     match request:
         case Fork():
             workers.add(pid := _fork(connection))
@@ -52,6 +60,10 @@ def _handle(request: ForkRequest, connection: Connection, workers: set[int]) -> 
         case Reap(pid):
             workers.discard(pid)
             return Reaped(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+        case Forget(pid):
+            workers.discard(pid)
+            dying.add(pid)
+            return None
         case Preload(modules):
             _preload(modules)
             return Ready()
@@ -77,8 +89,21 @@ def _preload(modules: Iterable[str]) -> None:
             imported = importlib.import_module(module)
             if module == "numba.core.registry":
                 imported.cpu_target.target_context.refresh()
+            if module == "torch._inductor.compile_fx":
+                _warm_inductor_up()
     gc.freeze()  # or each worker's collections would copy every page that holds an object
     gc.enable()
+
+
+def _warm_inductor_up() -> None:
+    """Its first compilation spends seconds on what no graph changes."""
+    from torch._inductor import codecache, cpu_vec_isa
+    from torch._inductor.fx_passes import joint_graph
+
+    codecache.torch_key()
+    if torch.version.cuda is None and torch.version.hip is None:  # or this would start the driver
+        cpu_vec_isa.valid_vec_isa_list()
+        joint_graph.lazy_init(torch.device("cpu"))
 
 
 def _fork(connection: Connection) -> int:

@@ -147,8 +147,12 @@ class CaseRunner(ABC):
         self._update(traffic_bytes=work.traffic_bytes, flops=work.flops)
         if self._ceilings:
             with suppress(CaseError):  # for lack of memory, say: the case itself is still sound
-                found = self._ceilings.for_work(self.measurement.case, work, self._call)
+                found = self._ceilings.for_work(self.measurement.case, work, self._call_when_idle)
                 self._update(ceiling_bytes_per_s=found[0], ceiling_flops_per_s=found[1])
+
+    def _call_when_idle(self, request: requests.Request[Result]) -> Result:
+        self.wait_until_idle()
+        return self._call(request)
 
     def _update(self, **fields: Any) -> None:
         self.measurement = replace(self.measurement, **fields)
@@ -183,16 +187,26 @@ class WorkerCaseRunner(CaseRunner):
 
     def close(self) -> None:
         if self._worker:
-            self._worker.close()
+            self._worker.dismiss()
         self._worker = None
 
     def _open(self, round_number: int | None) -> None:
         self._worker = Worker(self._fork_servers, round_number or 0)
-        self._call(requests.OpenCase(self._spec, is_timed=round_number is not None))
+        spec = replace(self._spec, heap_bytes=self._heap_bytes)
+        self._call(requests.OpenCase(spec, is_timed=round_number is not None))
+
+    @property
+    def _heap_bytes(self) -> int:
+        """The arguments twice, the cotangents and the peak. Declared traffic may be anything."""
+        peak = self.measurement.peak_bytes or 0
+        return peak + min((self.measurement.traffic_bytes or 0) * 3 // 4, 2 * peak)
 
     def _call(self, request: requests.Request[Result]) -> Result:
         assert self._worker is not None
-        return self._worker.call(request, self._timeout)
+        result = self._worker.call(request, self._timeout)
+        if isinstance(request, requests.Inspect):
+            self._fork_servers.preload_for_later_rounds()
+        return result
 
     def _reason_to_store(self, reason: str) -> str:
         if self._spec.case.device == "cpu" and is_out_of_memory(reason):

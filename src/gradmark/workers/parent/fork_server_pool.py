@@ -17,7 +17,16 @@ import threadpoolctl
 from gradmark.model.errors import GradmarkError
 from gradmark.system.secrets import without_secrets
 from gradmark.system.text import last_lines
-from gradmark.workers.fork_requests import Fork, Forked, ForkReply, Preload, Ready, Reap, Reaped
+from gradmark.workers.fork_requests import (
+    Forget,
+    Fork,
+    Forked,
+    ForkReply,
+    Preload,
+    Ready,
+    Reap,
+    Reaped,
+)
 
 Reply = TypeVar("Reply", bound=ForkReply)
 _BOOTSTRAP = Path(__file__).parents[1] / "child" / "bootstrap.py"
@@ -67,6 +76,10 @@ class ForkServer:
             self._process.kill()
             self._process.wait()
             return None
+
+    def forget(self, pid: int) -> None:
+        with suppress(OSError):
+            self._connection.send(Forget(pid))
 
     def preload(self, modules: Iterable[str]) -> None:
         if new := [module for module in modules if module not in self._preloaded]:
@@ -155,6 +168,11 @@ class ForkServerPool:
 
     def refresh(self, slot: int) -> None:
         self[slot].preload(list(self._wanted))
+
+    def preload_for_later_rounds(self) -> None:
+        """In the background. The first server stays free to fork."""
+        for slot in range(1, len(self)):
+            self.refresh(slot)
 
     def want(self, modules: Iterable[str]) -> None:
         self._wanted |= dict.fromkeys(modules)

@@ -11,7 +11,9 @@ MIN_TURNS = 2
 MAX_TURNS = 20
 
 
-def run_round(runners: Sequence[CaseRunner], round_number: int) -> None:
+def run_round(
+    runners: Sequence[CaseRunner], round_number: int, seconds: float = SECONDS_PER_PROCESS
+) -> None:
     """Give each running case one more process, and have those processes take turns."""
     running = [runner for runner in runners if runner.is_running]
     if not running:
@@ -23,10 +25,10 @@ def run_round(runners: Sequence[CaseRunner], round_number: int) -> None:
     is_on_cpu = running[0].measurement.case.device == "cpu"
     batches = 1 if is_on_cpu else math.ceil(len(order) / MAX_GPU_WORKERS)
     for batch in range(batches):
-        _take_turns(order[batch::batches], round_number)
+        _take_turns(order[batch::batches], round_number, seconds)
 
 
-def _take_turns(order: Sequence[CaseRunner], round_number: int) -> None:
+def _take_turns(order: Sequence[CaseRunner], round_number: int, seconds: float) -> None:
     try:
         for runner in order:
             runner.join_round(round_number)
@@ -34,7 +36,7 @@ def _take_turns(order: Sequence[CaseRunner], round_number: int) -> None:
         for turn in range(1, MAX_TURNS + 1):
             # Always in one order, since a case that ran twice in a row would find warmer caches.
             spent += sum(runner.take_turn() for runner in order)
-            if turn >= MIN_TURNS and spent > SECONDS_PER_PROCESS * len(order):
+            if turn >= MIN_TURNS and spent > seconds * len(order):
                 break
         for runner in order:
             runner.finish_round()

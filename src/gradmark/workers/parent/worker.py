@@ -13,7 +13,7 @@ from typing import Any, Self
 import psutil
 
 from gradmark.model.records import Status
-from gradmark.system.processes import signal_group
+from gradmark.system.processes import signal_group, unpin
 from gradmark.system.text import last_lines
 from gradmark.workers.parent.fork_server_pool import ForkServerPool
 from gradmark.workers.protocol import CaseError, Reply, Result
@@ -67,11 +67,23 @@ class Worker:
         return reply.result
 
     def close(self) -> None:
-        if not self._connection.closed:
-            signal_group(self._pid, signal.SIGKILL)
-            self._connection.close()
-            os.close(self._errors)
+        if self._kill():
             self._exit_code = self._fork_server.reap(self._pid)
+
+    def dismiss(self) -> None:
+        """It dies on another CPU, in less time than the next worker takes to start."""
+        if not self._connection.closed:
+            unpin(self._pid)
+        if self._kill():
+            self._fork_server.forget(self._pid)
+
+    def _kill(self) -> bool:
+        if self._connection.closed:
+            return False
+        signal_group(self._pid, signal.SIGKILL)
+        self._connection.close()
+        os.close(self._errors)
+        return True
 
     def __enter__(self) -> Self:
         return self
