@@ -76,3 +76,13 @@ def test_a_sweeps_own_threshold_is_stored_with_the_run(project):
     rows = project.gradmark("diff", "latest~1", "latest", "--json").by("implementation", "metric")
     verdicts = [rows[name, "peak_bytes"]["verdict"] for name in ("fused", "noisy")]
     assert verdicts == ["regressed", "unchanged"]
+
+
+def test_figures_of_two_timing_methods_are_not_compared(project):
+    store = project.root / "results"
+    write_run(store, [measurement(peak_bytes=10**6), measurement(case=NOISY)], 0)
+    write_run(store, [measurement([9e-3] * 3, peak_bytes=10**7)], 1, timing="2")
+    outcome = project.gradmark("diff", "latest~1", "latest", "--json")
+    reasons = {row["reason"] for row in outcome.json if row["implementation"] == "fused"}
+    assert (outcome.code, reasons) == (5, {"another timing method"})
+    assert project.gradmark("history", "act", "-i", "fused").out.count("timing method 1") == 1

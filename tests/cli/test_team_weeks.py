@@ -239,6 +239,8 @@ def test_a_store_of_the_first_release_carries_on_with_no_new_alert(team, tmp_pat
     team.git("switch", "main")
     team.git("merge", "fix")
     assert team.night().code == 0 and team.gradmark("alerts", "--json").json == []
+    series = team.gradmark("history", "paced", "-i", "plain", "--json").json
+    assert [(each["timing"], len(each["runs"])) for each in series] == [("1", 2), ("2", 2)]
 
 
 @pytest.mark.thorough

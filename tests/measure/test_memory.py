@@ -1,6 +1,7 @@
 """Ops whose use of memory is known, through each allocator."""
 
 import ctypes
+import mmap
 
 import memray
 import numba
@@ -69,3 +70,32 @@ def test_inputs_and_outputs_that_are_saved_cost_nothing():
 def test_no_figure_is_given_while_memray_is_busy(tmp_path):
     with memray.Tracker(tmp_path / "theirs"):
         assert measured(torch.sin) is None
+
+
+def holding(make):
+    def function(x):
+        kept = make()
+        y = x.sin()
+        y.grad_fn.metadata["kept"] = kept
+        return y
+
+    return measured(function).saved_bytes
+
+
+def test_a_mapping_of_the_size_of_pythons_arenas_counts():
+    assert holding(lambda: mmap.mmap(-1, 2**20)) == pytest.approx(2**20, rel=0.02)
+
+
+def test_a_mapping_counts_with_its_growth():
+    def grown():
+        mapping = mmap.mmap(-1, MB, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        mapping.resize(64 * MB)
+        return mapping
+
+    assert holding(grown) == pytest.approx(64 * MB, rel=0.02)
+
+
+def test_a_file_that_is_mapped_for_reading_does_not_count(tmp_path):
+    with (tmp_path / "table").open("wb") as table:
+        table.truncate(2**30)
+    assert holding(lambda: np.memmap(tmp_path / "table", mode="r")) < MB / 10

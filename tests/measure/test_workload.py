@@ -10,6 +10,7 @@ from torch import nn
 from gallery.parts import function
 from gradmark.measure.devices.cpu import Cpu
 from gradmark.measure.workload import Workload
+from gradmark.model.records import Variation
 from gradmark.tensors.inputs import Inputs
 from gradmark.tensors.making import Declared, inputs_from
 
@@ -38,7 +39,9 @@ def test_each_call_gets_fresh_data(mutates, dtype):
     work.warm_up(False)
     work.take_turn()
     Cpu().count_memory(work.prepare)
-    assert values == {3} and len(cotangents) == 1
+    assert all(2.5 < abs(each) <= 3 for each in values) and len(values) > 5
+    sizes = [abs(each) for each in cotangents]
+    assert max(sizes) < 1.5 * min(sizes)
 
 
 def test_fresh_data_is_made_outside_the_clock_and_the_count(monkeypatch):
@@ -74,3 +77,32 @@ def test_inference_builds_no_graph_and_autocast_covers_forward_alone():
     turn = workload(watched, *given, is_inference=True, autocast=torch.bfloat16).take_turn()
     assert seen == {(False, torch.bfloat16)} and not any(turn.backward_ns)
     assert torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu")
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+def test_values_change_and_keep_their_signs_zeros_ties_and_size(dtype):
+    given, calls = torch.randn(500).relu().repeat(2).to(dtype), []
+    work = workload(lambda x: (calls.append(x.detach().clone()), x * x)[1], given)
+    for _ in range(300):
+        work.iterate(work.prepare())
+    assert sum(map(torch.equal, calls, calls[1:])) == 0
+    for each in calls[1:]:
+        torch.testing.assert_close(each, given, rtol=0.02, atol=0)
+        assert torch.equal(each[:500], each[500:])
+
+
+def on_the_simplex(p):
+    assert abs(p.sum() - 1) < 1e-4
+    return p * p
+
+
+def test_an_op_that_refuses_rescaled_values_gets_redrawn_ones_or_else_its_own():
+    def draw(seed):
+        logits = torch.randn(5, generator=torch.Generator().manual_seed(seed))
+        return inputs_from([logits.softmax(0)], {}, Declared())
+
+    def variation(redraw):
+        return Workload(on_the_simplex, draw(0), 0, Cpu(), redraw=redraw).choose_variation()
+
+    assert variation(draw) is Variation.REDRAWN
+    assert variation(lambda seed: draw(0)) is Variation.FIXED

@@ -45,19 +45,20 @@ class Nights:
     def accept(self, alert):
         accepting.accept(alert, "", self.log, accepting.Nights(self.store, pytest.fail))
 
-    def night(self, code=1.0, machine=1.0, paired=True, torch="2.13.0", **fields):
+    def night(self, code=1.0, machine=1.0, paired=True, torch="2.13.0", timing="1", **fields):
         commit = f"{len(self.codes):040}"
         self.codes[commit] = code
         seconds = 1e-3 * code * machine * np.exp(self.noise.normal(0, 0.005))
         is_timed = fields.get("status", Status.OK).is_correct
         new = measurement([seconds] * 8 if is_timed else [], **fields)
-        write_run(self.store, [new], len(self.codes), commit=commit, torch=torch)
+        write_run(self.store, [new], len(self.codes), commit=commit, torch=torch, timing=timing)
         runs, log, rows = stored_runs(self.store, pytest.fail), self.log, None
         if paired and (baseline := log.baselines.get(SCOPE)):
             times = [seconds / code * self.codes[baseline.commit]] * 8
             rows = PAIRED.compare(measurement(times, peak_bytes=10**6), new)
         self.alerting = AlertUpdater(log, runs[-1].header, Comparator(PAIRED.thresholds, 0.01, 0.1))
-        self.alerting.update({CASE: Evidence(new, read_series(runs, pytest.fail)[0], rows)})
+        *earlier, series = read_series(runs, pytest.fail)
+        self.alerting.update({CASE: Evidence(new, series, rows, earlier_series=earlier)})
         alert = self.log.open.get(CASE.id)
         write_notes(
             runs[-1].folder, NightNotes(tuple(rows or ()), alerts=(alert,) if alert else ())
@@ -84,6 +85,19 @@ def test_an_upgrade_is_blamed_on_the_environment(nights):
     assert alerts[2].worst.interval.ratio == pytest.approx(1.15, rel=0.02)
     assert "bisect" not in commands_for(alerts[2])
     assert [bool(nights.night()) for _ in range(4)][-1] is False
+
+
+def test_a_new_timing_method_neither_raises_an_alert_nor_closes_one(nights):
+    assert not any(nights.night(paired=False, peak_bytes=10**6) for _ in range(12))
+    changed = {"paired": False, "timing": "2", "peak_bytes": 2 * 10**6}
+    assert not any(nights.night(machine=2, **changed) for _ in range(12))
+    assert [nights.night(machine=4, **changed) for _ in range(3)][-1]
+    assert nights.night(paired=False, timing="3")
+
+
+def test_a_case_that_is_lost_with_an_upgrade_is_still_an_alert(nights):
+    nights.night()
+    assert nights.night(timing="2", status=Status.SKIPPED)
 
 
 def test_pairing_outranks_history(nights):

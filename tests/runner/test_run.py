@@ -1,16 +1,21 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from gradmark.runner.run import MAX_ROUNDS
 from gradmark.stats.speedups import is_settled, with_speedups
-from support.records import measurement
+from support.records import CASE, measurement
 
 
 def timed_until_settled(generator, speedup, spread, round_share):
     base = 1e-3 * np.exp(generator.normal(0, 0.2, MAX_ROUNDS))
     fast = base / speedup * np.exp(generator.normal(0, spread, MAX_ROUNDS))
     for rounds in range(1, MAX_ROUNDS + 1):
-        pair = [measurement(base[:rounds]), measurement(fast[:rounds], implementation="fast")]
+        pair = [
+            measurement(base[:rounds]),
+            measurement(fast[:rounds], replace(CASE, implementation="fast")),
+        ]
         if is_settled(pair, rounds * round_share):
             break
     return with_speedups(pair)[1]

@@ -60,6 +60,7 @@ def history(
             {
                 **series.case.columns(),
                 "machine": series.machine,
+                "timing": series.timing,
                 "metric": metric,
                 "runs": [run.run_id for run in series.runs],
                 "values": series.values[metric].tolist(),

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from gradmark.model.case import Case
 from gradmark.model.comparisons import STATUS, Comparison, Verdict
 from gradmark.model.dtypes import EPSILON
+from gradmark.model.environment import Environment
 from gradmark.model.metrics import ERRORS, SIZES, TIMES
 from gradmark.model.records import Interval, Measurement, Run, Status, absent
 from gradmark.stats.intervals import Estimate, estimate_paired, estimate_unpaired, robust_spread
@@ -16,6 +17,7 @@ from gradmark.stats.verdict import detectable, level_for_one_look, verdict
 Thresholds = Callable[[Case, str], float]  # the threshold for a case and a metric
 BOOKKEEPING_BYTES = 8192  # Python's and autograd's own allocations vary by less than this
 ROUNDING = 2  # in units of the dtype's epsilon: any error below this is as good as any other
+_ANOTHER_MACHINE = "another machine"
 
 
 @dataclass(frozen=True)
@@ -64,8 +66,11 @@ def diff_runs(old: Run, new: Run, thresholds: Thresholds, drift: float) -> list[
     before = {new.header.aliases.current(each.case): each for each in old.measurements}
     after = {each.case: each for each in new.measurements}
     both = [(before[case], after[case]) for case in after if case in before]
-    shared = [pair for pair in both if old.machine_of(pair[0]) == new.machine_of(pair[1])]
-    moved = {each.case for _, each in both} - {each.case for _, each in shared}
+    obstacles = {
+        second.case: _obstacle(old.environment_of(first), new.environment_of(second))
+        for first, second in both
+    }
+    shared = [pair for pair in both if not obstacles[pair[1].case]]
     comparator = Comparator(
         thresholds, level_for_one_look(len(TIMES) * len(shared)), _drift(shared, drift)
     )
@@ -74,12 +79,21 @@ def diff_runs(old: Run, new: Run, thresholds: Thresholds, drift: float) -> list[
         for case in before | after
         for row in comparator.compare(before.get(case, absent(case)), after.get(case, absent(case)))
     ]
-    return [
-        replace(row, verdict=Verdict.INCOMPARABLE, detectable=None, reason="another machine")
-        if row.metric in TIMES and row.case in moved
-        else row
-        for row in rows
-    ]
+    return [_unless_obstructed(row, obstacles.get(row.case)) for row in rows]
+
+
+def _obstacle(old: Environment, new: Environment) -> str | None:
+    if old.history_label != new.history_label:
+        return _ANOTHER_MACHINE
+    return "another timing method" if old.timing != new.timing else None
+
+
+def _unless_obstructed(row: Comparison, obstacle: str | None) -> Comparison:
+    """Memory and errors carry over to another machine, and not to another method."""
+    is_affected = row.metric in TIMES if obstacle == _ANOTHER_MACHINE else row.metric != STATUS
+    if obstacle and is_affected:
+        return replace(row, verdict=Verdict.INCOMPARABLE, detectable=None, reason=obstacle)
+    return row
 
 
 def _drift(pairs: Sequence[tuple[Measurement, Measurement]], least: float) -> float:

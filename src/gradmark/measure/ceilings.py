@@ -13,15 +13,14 @@ _LONG_ENOUGH_S = 0.003  # a product that takes this long runs at full speed
 
 
 def measure_bandwidth(device: Device, place: str, working_set: int) -> float:
-    """In bytes a second, read and written: the best of a copy, a sum of two and a scaling."""
+    """In bytes a second, read and written: the better of a copy and a sum of two, as in STREAM."""
     memory = torch.ones(working_set // 4, device=place)
     halves, thirds = memory.chunk(2), memory[: len(memory) // 48 * 48].chunk(3)
     kernels = (
-        (working_set, partial(halves[0].copy_, halves[1])),
-        (working_set, partial(torch.add, thirds[0], thirds[1], out=thirds[2])),
-        (2 * working_set, partial(memory.mul_, 1.0)),
+        partial(halves[0].copy_, halves[1]),
+        partial(torch.add, thirds[0], thirds[1], out=thirds[2]),
     )
-    return max(size / _least_seconds(device, kernel) for size, kernel in kernels)
+    return working_set / min(_least_seconds(device, kernel) for kernel in kernels)
 
 
 def measure_throughput(device: Device, place: str, dtype: str) -> float:

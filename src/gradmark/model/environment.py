@@ -31,6 +31,10 @@ class Environment(Mapping[str, str]):
         return self.get("timing", "1")
 
     @property
+    def has_earlier_timing(self) -> bool:
+        return self.method in (None, IN_PROCESS) and self.timing != TIMING
+
+    @property
     def history_label(self) -> str:
         """Times are comparable only under one label: one machine, measured in one way."""
         return f"{self.machine} ({self.method})" if self.method else self.machine

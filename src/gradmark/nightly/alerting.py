@@ -134,6 +134,8 @@ class AlertUpdater:
         baseline = self.log.baselines.get(alert.scope)
         if baseline and baseline.history_from > alert.opened:
             return False  # its inputs have changed, so tonight's figure says nothing of it
+        if evidence.earlier_series and evidence.series.runs[0].run_id > alert.opened:
+            return False  # nor does a figure from another timing method
         now = float(evidence.series.values[alert.worst.metric][-1])
         halfway = math.sqrt((alert.worst.old or 0) * (alert.worst.new or 0))
         return now <= max(halfway, alert.worst.old or 0)

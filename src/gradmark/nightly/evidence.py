@@ -33,6 +33,11 @@ class Evidence:
     last_good: RunHeader | None = None  # the night before, if the case was fine and not creeping
     new_inputs: str | None = None  # their digest, if they are not its baseline's
     findings: Sequence[Finding] = ()  # of the probes, for its implementation
+    earlier_series: Sequence[Series] = ()  # under other timing methods
+
+    @property
+    def was_timed(self) -> bool:
+        return any(each.was_timed for each in (self.series, *self.earlier_series))
 
 
 @dataclass(frozen=True)
@@ -92,7 +97,9 @@ def gather_evidence(
     last: LastNight,
     thresholds: Thresholds,
 ) -> dict[Case, Evidence]:
-    series = {(each.case, each.machine): each for each in history}
+    by_timing: dict[tuple[Case, str], dict[str, Series]] = {}
+    for each in history:
+        by_timing.setdefault((each.case, each.machine), {})[each.timing] = each
     failed = {each.key: each for each in reviews if each.status.is_failure}
     findings = {each.key: each.findings for each in reviews}
     ran_here = last.correct
@@ -107,9 +114,10 @@ def gather_evidence(
 
     def about(measurement: Measurement) -> Evidence:
         case = measurement.case
+        series = dict(by_timing[case, tonight.machine_of(measurement)])
         return Evidence(
             measurement,
-            series[case, tonight.machine_of(measurement)],
+            series.pop(tonight.environment_of(measurement).timing),
             paired=pairings.rows.get(case),
             # An implementation's first case carries the alert for a crash under the probes.
             failed_check=failed.pop(review_key(case), None) if measurement.processes else None,
@@ -119,6 +127,7 @@ def gather_evidence(
             last_good=last.header if case in were_fine else None,
             new_inputs=pairings.new_inputs.get(case),
             findings=findings.get(review_key(case), ()),
+            earlier_series=tuple(series.values()),
         )
 
     return {each.case: about(each) for each in tonight.measurements}

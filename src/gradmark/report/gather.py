@@ -130,7 +130,7 @@ def _tracks(runs: Sequence[StoredRun], log: AlertLog, warn: Warn) -> list[Track]
             alerts = {nights.index(night): series.case.id for night in opened}
             tracks.append(
                 Track(
-                    series.case, series.machine, nights, times.tolist(), detect_steps(times), alerts
+                    series.case, series.label, nights, times.tolist(), detect_steps(times), alerts
                 )
             )
     return tracks

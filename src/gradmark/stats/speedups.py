@@ -12,6 +12,7 @@ PRECISION = 0.02  # stop early once every interval is within this share of its c
 # Stopping early biases intervals towards narrow ones. At this level, 95% still hold the truth.
 ALPHA = 0.025
 _FAR_OVER_BUDGET = 4
+_ROUGH_PRECISION = math.log(2)  # for a point that is too slow for a third round
 
 
 def with_speedups(measurements: list[Measurement]) -> list[Measurement]:
@@ -32,11 +33,11 @@ def with_speedups(measurements: list[Measurement]) -> list[Measurement]:
     ]
 
 
-def is_precise(timed: Sequence[Measurement]) -> bool:
+def is_precise(timed: Sequence[Measurement], precision: float = PRECISION) -> bool:
     baseline, *others = timed
     estimates = [estimate_paired(baseline.processes, each.processes, "total") for each in others]
     alone = estimate_mean([math.log(each.median_s("total")) for each in baseline.processes])
-    return all(estimate.half_width(ALPHA) <= PRECISION for estimate in estimates or [alone])
+    return all(estimate.half_width(ALPHA) <= precision for estimate in estimates or [alone])
 
 
 def is_settled(timed: Sequence[Measurement], share_of_budget: float) -> bool:
@@ -51,4 +52,6 @@ def is_settled(timed: Sequence[Measurement], share_of_budget: float) -> bool:
     if rounds == 2 and (len(timed) == 1 or share_of_budget < _FAR_OVER_BUDGET):
         return False
     winner = fastest(with_speedups(list(timed)))
+    if rounds == 2 and not is_precise(timed, _ROUGH_PRECISION):
+        return False
     return rounds >= 4 or (winner is not None and not winner.tied_with)

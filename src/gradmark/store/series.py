@@ -1,4 +1,4 @@
-"""The store as one series for each machine and case."""
+"""The store as one series for each machine, case and timing method."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -27,6 +27,19 @@ class Series:
     machine: str
     runs: Sequence[RunHeader]
     values: Mapping[str, NDArray[np.float64]]  # by metric
+
+    @property
+    def timing(self) -> str:
+        return self.runs[-1].environment.timing
+
+    @property
+    def label(self) -> str:
+        is_earlier = self.runs[-1].environment.has_earlier_timing
+        return f"{self.machine}, timing method {self.timing}" if is_earlier else self.machine
+
+    @property
+    def was_timed(self) -> bool:
+        return bool((self.values["total_s"] > 0).any())
 
     def since(self, run_id: str) -> "Series":
         first = next((i for i, run in enumerate(self.runs) if run.run_id >= run_id), len(self.runs))
@@ -58,7 +71,8 @@ def read_series(runs: Sequence[StoredRun], warn: Warn) -> list[Series]:
     table, header_of_row = pa.concat_tables(tables).combine_chunks(), np.concatenate(places)
     own_runs = (run.header for run in reversed(runs) if run.header.environment.method is None)
     table = _renamed(table, next((header.aliases for header in own_runs), Aliases()))
-    groups = _rows_by_series(table, pa.array([x.machine for x in headers]), header_of_row)
+    sources = pa.array([f"{x.environment.timing} {x.machine}" for x in headers])
+    groups = _rows_by_series(table, sources, header_of_row)
     identities = table.select(FIELDS).take([rows[0] for rows in groups]).to_pylist()
     columns = {
         metric: table[metric].cast(pa.float64(), safe=False).to_numpy() for metric in REPORTED
@@ -103,12 +117,12 @@ def _renamed(table: pa.Table, aliases: Aliases) -> pa.Table:
 
 
 def _rows_by_series(
-    table: pa.Table, machines: pa.Array, header_of_row: NDArray[np.int32]
+    table: pa.Table, sources: pa.Array, header_of_row: NDArray[np.int32]
 ) -> list[NDArray[np.intp]]:
     shapes = pc.binary_join(table["shape"].cast(pa.list_(pa.string())), "x")
     parts = [shapes if name == "shape" else table[name].cast(pa.string()) for name in FIELDS]
     codes = np.zeros(len(table), np.int64)
-    for part in (machines.take(header_of_row), *(each.combine_chunks() for each in parts)):
+    for part in (sources.take(header_of_row), *(each.combine_chunks() for each in parts)):
         # Column by column, because the joined text of every row would outweigh the table.
         encoded = part.dictionary_encode(null_encoding="encode")
         pairs = pa.array(codes * len(encoded.dictionary) + encoded.indices.to_numpy())

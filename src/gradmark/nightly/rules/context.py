@@ -29,7 +29,6 @@ class RuleContext:
     def alert(self, rows: Sequence[Comparison], evidence: Evidence, good: str | None) -> Alert:
         # The total time comes first if it moved, since it matters most to a training loop.
         worst = min(rows, key=lambda row: (row.metric != "total_s", row.urgency))
-        was_timed = (evidence.series.values["total_s"] > 0).any()
         last_two = evidence.series.runs[-2:]
         return Alert(
             worst,
@@ -44,6 +43,6 @@ class RuleContext:
             tuple(row.metric for row in rows),
             last_two[-1].environment.changes_since(last_two[0].environment),
             self.tonight.branch or "",
-            host=None if was_timed else last_two[-1].environment.host,
+            host=None if evidence.was_timed else last_two[-1].environment.host,
             symptoms={row.metric: row.interval.ratio for row in rows if row.interval},
         )

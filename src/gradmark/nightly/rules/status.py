@@ -21,7 +21,7 @@ def status_alert(evidence: Evidence, context: RuleContext) -> Alert | None:
         )
     elif status.is_correct and evidence.failure_while_paired:
         status, reason = evidence.failure_while_paired.status, evidence.failure_while_paired.reason
-    was_measured = evidence.could_run or (evidence.series.values["total_s"] > 0).any()
+    was_measured = evidence.could_run or evidence.was_timed
     if status.is_correct or (status is Status.SKIPPED and not was_measured):
         return None
     row = Comparison(measurement.case, STATUS, Verdict.REGRESSED, reason=reason)

@@ -17,7 +17,7 @@ FLATTEST = 0.2  # the least that the bars' height stands for, so that noise look
 
 def show_series(series: Series, metric: str, steps: Sequence[int], nights_listed: int) -> None:
     values = series.values[metric]
-    say((str(series.case), "bold"), (f"  on {series.machine}", "dim"))
+    say((str(series.case), "bold"), (f"  on {series.label}", "dim"))
     latest = units.of_metric(metric, _number(values[-1]))
     say(f"  {_sparkline(values[-WIDTH:])}  {latest}, after {units.count(len(values), 'run')}")
     rows = []

@@ -77,7 +77,8 @@ class CaseRunner(ABC):
             self._take_verdict(inspection.check)
             if use := self._call(requests.CountMemory()):
                 self._update(peak_bytes=use.peak_bytes, saved_bytes=use.saved_bytes)
-                self.measurement = self.measurement.noting(use.caveat or "")
+                if use.caveat:
+                    self.measurement = self.measurement.noting(use.caveat)
             if inspection.work:
                 self._take_work(inspection.work)
         self.close()
