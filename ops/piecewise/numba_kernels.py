@@ -99,10 +99,12 @@ def _backward_runs(
         incoming, values = cotangent[line, begin:end], x[line, begin:end]
         results = gradient[line, begin:end]
         below, above = negative[line % len(negative)], positive[line % len(positive)]
+        for i in range(len(values)):
+            results[i] = incoming[i] * (above if values[i] >= 0 else below)
+        # A loop of its own: with a store in it, the order of the sums would depend on addresses.
         sum_below = sum_above = zero
         for i in range(len(values)):
             is_above, product = values[i] >= 0, incoming[i] * values[i]
-            results[i] = incoming[i] * (above if is_above else below)
             sum_below += zero if is_above else product
             sum_above += product if is_above else zero
         sums[0, tile], sums[1, tile] = sum_below, sum_above

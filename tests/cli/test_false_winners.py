@@ -42,7 +42,7 @@ def cached_by(key):
 
 def tiring():
     calls = []
-    return with_forward(lambda x: x.clone() if calls.append(0) or len(calls) > 40 else x * x)
+    return with_forward(lambda x: x.clone() if calls.append(0) or len(calls) > 30 else x * x)
 
 class Promise(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl
@@ -97,7 +97,7 @@ def test_a_stale_result_is_wrong_and_has_no_time(rows, name):
 
 
 def test_the_reasons_say_what_happened(rows):
-    assert "right at first, but after it was timed" in rows["tiring"]["reason"]
+    assert "right at first, but after more calls" in rows["tiring"]["reason"]
     assert "tensor subclass" in rows["lazy"]["reason"] and rows["honest"]["reason"] is None
 
 

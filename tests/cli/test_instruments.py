@@ -57,12 +57,9 @@ def test_a_preloaded_allocator_is_recorded_and_gives_no_false_count(project, nam
     if not (library := ctypes.util.find_library(name)):
         pytest.skip(f"needs lib{name}")
     (row,) = run(project, 'op = "relu"\nshape = [4]', LD_PRELOAD=library).json
-    allocator = name.removesuffix("_minimal")
     assert row["status"] == "ok" and row["total_s"] and row["peak_bytes"] is None
-    assert allocator in row["reason"]
-    assert (
-        f'"allocator": "{allocator}"' in next(project.root.glob("results/*/run.json")).read_text()
-    )
+    assert name in row["reason"]
+    assert f'"allocator": "{name}"' in next(project.root.glob("results/*/run.json")).read_text()
 
 
 def test_the_roofline(project):

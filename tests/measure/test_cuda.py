@@ -11,7 +11,7 @@ from gradmark.measure.devices import device_for
 from gradmark.measure.devices.cuda import Cuda
 from gradmark.measure.workload import Workload
 from gradmark.model.case import Case
-from gradmark.model.records import Turn
+from gradmark.model.records import MemoryUse, Turn
 from gradmark.tensors.making import Declared, inputs_from
 from gradmark.workers.parent.case_runner import CaseRunner
 from gradmark.workers.parent.rounds import run_round
@@ -105,10 +105,7 @@ def test_memory_is_counted_above_the_baseline():
     device = Cuda(card, None, True)
     workload = workload_on(device, known_op(card.allocate))
     card.allocate(99 * MB)  # an earlier peak
-    assert vars(device.count_memory(workload.prepare)) == {
-        "peak_bytes": 10 * MB,
-        "saved_bytes": 2 * MB,
-    }
+    assert device.count_memory(workload.prepare) == MemoryUse(10 * MB, 2 * MB)
 
 
 def test_a_card_that_is_not_there():

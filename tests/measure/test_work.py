@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-import torch.nn.functional as F
+from torch.nn import functional
 
 from gradmark import Op
 from gradmark.model.case import Case
@@ -21,8 +21,11 @@ def work(function, arguments, mode="train", **declared):
 def test_each_argument_result_cotangent_and_gradient_counts_once():
     arguments = torch.randn(10, 7), torch.randint(7, (10,))
     logits, labels, loss = 4 * 70, 8 * 10, 4
-    assert work(F.cross_entropy, arguments).traffic_bytes == 2 * logits + labels + 2 * loss
-    assert work(F.cross_entropy, arguments, "inference").traffic_bytes == logits + labels + loss
+    assert work(functional.cross_entropy, arguments).traffic_bytes == 2 * logits + labels + 2 * loss
+    assert (
+        work(functional.cross_entropy, arguments, "inference").traffic_bytes
+        == logits + labels + loss
+    )
 
 
 def test_fused_attention_counts_as_torch_counts_its_products():
@@ -31,7 +34,7 @@ def test_fused_attention_counts_as_torch_counts_its_products():
 
     arguments = tuple(torch.randn(3, 2, 4, 16, 8))
     forward = 2 * (2 * 2 * 4 * 16 * 16 * 8)
-    for function in (written_out, F.scaled_dot_product_attention):
+    for function in (written_out, functional.scaled_dot_product_attention):
         assert work(function, arguments, "inference").flops == forward
     assert work(written_out, arguments).flops == 3 * forward
 
@@ -44,5 +47,5 @@ def test_a_declaration_is_for_training_unless_it_takes_the_mode():
 
 @pytest.mark.parametrize("declared", [lambda shape: -1, lambda shape: "many", lambda shape: 1 / 0])
 def test_a_bad_declaration_is_named(declared):
-    with pytest.raises(CaseError, match="bytes= (must return|raised ZeroDivisionError)"):
+    with pytest.raises(CaseError, match=r"bytes= (must return|raised ZeroDivisionError)"):
         work(torch.sin, (torch.randn(5),), bytes=declared)

@@ -23,6 +23,7 @@ from gradmark.tensors.inputs import Inputs
 
 TURN_NS = 1_000_000  # short enough that adjacent turns run under the same load
 MAX_TURN_SAMPLES = 32
+_AGEING_NS = 15_000_000
 _SHORT_NS = 300_000  # such an iteration has little memory to fragment, and many chances to repeat
 # Even a pinned heap may grow after the first call. Such an iteration is repeated, until it is
 # plain that the op itself faults pages in.
@@ -65,11 +66,25 @@ class Workload:
 
     def choose_variation(self) -> Variation:
         """Rescaling must not add work, as it would to a solver whose input is then off its mark."""
-        pairs = ((self._time_iteration(), self._time_call(None)[0]) for _ in range(3))
-        is_dearer = all(varied.total_ns > 2 * own.total_ns for varied, own in pairs)
+        for _ in range(3):
+            varied, own = self._time_iteration(), self._time_call(None)[0]
+            self.iteration_ns = own.total_ns
+            if not (is_dearer := varied.total_ns > 2 * own.total_ns):
+                break
         if is_dearer and self.feed.variation is Variation.RESCALED:
             self._begin(Variation.REDRAWN)
         return self.feed.variation
+
+    def age(self) -> bool:
+        """Calls a quick function more often than a round will, for a fault that comes late."""
+        if self.iteration_ns > TURN_NS:
+            return False
+        deadline = time.perf_counter_ns() + _AGEING_NS
+        with self.grad_mode():
+            while time.perf_counter_ns() < deadline:
+                for iteration in self.feed.iterations(8):
+                    self.iterate(iteration)
+        return True
 
     def warm_up(self, discard_page_faults: bool) -> None:
         """Grow the heap to its working size, and learn roughly how long an iteration takes."""

@@ -78,6 +78,9 @@ class CaseSteps:
         del seen
         variation = self.workload.choose_variation()
         flags = self.device.backend_flags()
+        later = self.recheck(checksum) if self.workload.age() else None
+        if later and not later.status.is_correct:
+            return Inspection(later, flags, task=task)
         return Inspection(self._with_notes(check), flags, checksum, variation, work, task)
 
     def recheck(self, checksum: int) -> CaseCheck | None:
@@ -86,7 +89,7 @@ class CaseSteps:
             return None
         check = self._judge.judge(seen)
         if check.status is Status.WRONG:
-            return replace(check, reason=f"right at first, but after it was timed {check.reason}")
+            return replace(check, reason=f"right at first, but after more calls {check.reason}")
         return check
 
     def save_inputs(self, path: Path) -> None:
