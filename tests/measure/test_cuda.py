@@ -1,111 +1,246 @@
 """The CUDA instruments, on a simulated card, and on a real one where there is one."""
 
-import weakref
-from types import SimpleNamespace
+import sys
+from types import ModuleType, SimpleNamespace
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
-from gradmark.measure.clocks.cuda_events import EventClock
+from gradmark.measure.cards.busy_clock import busy_ns
+from gradmark.measure.cards.driver import activities_of
+from gradmark.measure.cards.instruments import Instruments
+from gradmark.measure.cards.interface import Activity
+from gradmark.measure.cards.nvml import Nvml
 from gradmark.measure.devices import device_for
 from gradmark.measure.devices.cuda import Cuda
 from gradmark.measure.workload import Workload
-from gradmark.model.case import Case
-from gradmark.model.records import MemoryUse, Turn
+from gradmark.model.records import Measurement, MemoryUse, ProcessSamples, Status
 from gradmark.tensors.making import Declared, inputs_from
-from gradmark.workers.parent.case_runner import CaseRunner
-from gradmark.workers.parent.rounds import run_round
-from gradmark.workers.protocol import MAX_GPU_WORKERS
-from gradmark.workers.requests import TakeTurn
+from gradmark.workers.parent.card_figures import with_card_figures
+from support.card import BEST_HZ, MB, US, Card, op_doing
 from support.projects import python
-
-MB = 10**6
-
-
-class Card:
-    """Stands in for torch.cuda. Work is queued, and its time shows only once it is waited for."""
-
-    def __init__(self):
-        self.now_ms, self.queue, self.log = 0.0, [], []
-        self.held = self.peak = 5 * MB  # the inputs
-
-    def work(self, name, ms):
-        self.log.append(name)
-        self.queue.append(lambda: setattr(self, "now_ms", self.now_ms + ms))
-
-    def synchronize(self, index):
-        self.log.append("wait")
-        while self.queue:
-            self.queue.pop(0)()
-
-    def Event(self, enable_timing):  # noqa: N802
-        event = SimpleNamespace(elapsed_time=lambda later: later.ms - event.ms)
-        event.record = lambda: self.queue.append(lambda: setattr(event, "ms", self.now_ms))
-        return event
-
-    def allocate(self, size):
-        tensor = torch.zeros(1)
-        self.held += size
-        self.peak = max(self.peak, self.held)
-        weakref.finalize(tensor.untyped_storage(), lambda: setattr(self, "held", self.held - size))
-        return tensor
-
-    def reset_peak_memory_stats(self, index):
-        self.peak = self.held
-
-    def memory_stats(self, index):
-        return {"requested_bytes.all.current": self.held, "requested_bytes.all.peak": self.peak}
-
-    def get_allocator_backend(self):
-        return "native"
+from support.records import CASE
 
 
-def known_op(allocate, work=lambda name, ms: None):
+@pytest.fixture
+def card():
+    return Card()
+
+
+def workload_on(device, function, place="cpu"):
+    inputs = inputs_from([torch.ones(1, device=place)], {}, Declared())
+    return Workload(function, inputs, 0, device)
+
+
+def measured(device, function, between_turns=lambda: None):
+    workload = workload_on(device, function)
+    workload.warm_up(discard_page_faults=False)
+    turns = [workload.take_turn()]
+    between_turns()
+    turns += [workload.take_turn(), workload.take_turn()]
+    found = Measurement(CASE, Status.OK, processes=(ProcessSamples(tuple(turns), 0),))
+    return with_card_figures(found, [turn.conditions.processes - 1 for turn in turns])
+
+
+def microseconds(measurement):
+    return tuple(round(measurement.median_s(phase) * 1e6) for phase in ("total", "device"))
+
+
+@pytest.mark.parametrize("flush", [True, False])
+def test_a_short_kernel_is_not_read_as_the_hosts_overhead(card, flush):
+    def forward():
+        card.host_ns += 60 * US
+        card.launch(10 * US)
+
+    found = measured(card.instruments(flush), op_doing(forward))
+    assert microseconds(found) == (75, 10)
+    assert (found.bound, found.status, found.reason) == ("launch", Status.OK, None)
+    assert (found.clock_hz, found.dropped_samples, found.host_s) == (BEST_HZ, 0, 65e-6)
+    assert bool(card.flushes) == flush
+
+
+def test_long_kernels_bound_their_case_and_each_pass_has_its_own_time(card):
+    op = op_doing(lambda: card.launch(2000 * US), lambda: card.launch(5000 * US))
+    found = measured(card.instruments(), op)
+    assert (found.median_s("forward"), found.median_s("backward")) == (2005e-6, 5000e-6)
+    assert (microseconds(found), found.bound) == ((7005, 7000), "device")
+
+
+def test_an_op_that_synchronises_or_tunes_on_its_first_call(card):
+    untuned = [True]
+
+    def forward():
+        while untuned and untuned.pop():
+            card.launch(10**9)
+        card.launch(100 * US)
+        card.synchronize()
+        card.host_ns += 300 * US
+        card.launch(50 * US)
+
+    assert microseconds(measured(card.instruments(), op_doing(forward))) == (462, 150)
+
+
+@pytest.mark.parametrize("length_us", [1, 20])
+def test_more_kernels_than_the_launch_queue_holds(card, length_us):
+    op = op_doing(lambda: [card.launch(length_us * US) for _ in range(3000)])
+    found = measured(card.instruments(), op)
+    assert microseconds(found)[1] == 3000 * length_us
+    assert found.bound == ("launch" if length_us == 1 else "device")
+
+
+def test_streams_that_overlap_count_once(card):
+    def forward():
+        card.launch(400 * US, "side")
+        card.launch(300 * US)
+        card.join("side")
+
+    found = measured(card.instruments(), op_doing(forward))
+    assert (microseconds(found), found.status) == ((405, 400), Status.OK)
+
+
+def test_work_left_on_a_side_stream_is_counted_and_reported(card):
+    found = measured(card.instruments(), op_doing(lambda: card.launch(900 * US, "side")))
+    assert microseconds(found) == (907, 900)
+    assert found.status is Status.SUSPECT and "another stream" in found.reason
+
+
+@given(st.lists(st.tuples(st.integers(0, 60), st.integers(0, 20)), max_size=12))
+def test_busy_time_is_the_number_of_moments_that_are_covered(spans):
+    activities = [Activity("", start, start + length) for start, length in sorted(spans)]
+    assert busy_ns(activities) == len({t for x in activities for t in range(x.start_ns, x.end_ns)})
+
+
+def test_throttled_samples_are_dropped(card):
+    calls = []
+
+    def forward():
+        calls.append(None)
+        is_hot = len(calls) > 12 and len(calls) % 3
+        card.hz, card.reasons = (BEST_HZ / 2, ("thermal cap",)) if is_hot else (BEST_HZ, ())
+        card.launch(100 * US)
+
+    found = measured(card.instruments(), op_doing(forward))
+    (process,) = found.processes
+    assert {ns for turn in process.turns for ns in turn.device_ns} == {100 * US}
+    assert microseconds(found) == (105, 100) and found.dropped_samples > 10
+    assert (found.clock_hz, found.throttle_reasons, found.reason) == (BEST_HZ, "thermal cap", None)
+
+
+@pytest.mark.parametrize(
+    ("share", "reason", "is_told"),
+    [(0.9, "power cap", False), (0.5, "power cap", True), (1, "power brake", True)],
+)
+def test_a_card_that_stays_throttled_is_named(card, share, reason, is_told):
+    def heat():
+        card.hz, card.reasons = share * BEST_HZ, (reason,)
+
+    found = measured(card.instruments(), op_doing(lambda: card.launch(100 * US)), heat)
+    assert ("stayed throttled" in (found.reason or ""), found.throttle_reasons) == (is_told, reason)
+
+
+def test_another_process_on_the_card_is_named(card):
+    card.processes = 2
+    assert "another process" in measured(card.instruments(), op_doing(lambda: None)).reason
+
+
+def test_without_nvml_it_says_what_was_not_watched(card):
+    def refuse():
+        raise OSError("no library")
+
+    found = measured(Instruments(card, refuse, True), op_doing(lambda: card.launch(US)))
+    assert found.clock_hz is None and "not watched: no library" in found.reason
+
+
+@pytest.mark.parametrize(("lost", "note"), [(2, None), (3, "not whole")])
+def test_a_trace_that_is_not_whole_gives_no_figure(card, lost, note):
+    op = op_doing(lambda: card.launch(50 * US), lambda: card.launch(50 * US))
+    found = measured(card.instruments(), op, lambda: setattr(card, "lost_traces", lost))
+    assert {ns for turn in found.processes[0].turns for ns in turn.device_ns} == {100 * US}
+    assert note in found.reason if note else found.reason is None
+
+
+def test_without_a_profiler_there_is_no_device_time(card):
+    card.lost_traces = 10**6
+    found = measured(card.instruments(), op_doing(lambda: card.launch(50 * US)))
+    assert found.value("device_s") is None and "sees no kernels" in found.reason
+    assert not any(each.is_on_target for each in card.instruments().time_known_lengths())
+
+
+def test_known_lengths_hold_at_any_clock_and_expose_a_false_one(card):
+    card.hz = 0.6 * BEST_HZ
+    found = card.instruments().time_known_lengths()
+    assert [x.device_s for x in found] == pytest.approx([10e-6, 30e-6, 1e-4, 3e-4, 1e-3], rel=1e-3)
+    assert all(each.is_on_target for each in found)
+    card.launch_spin = lambda cycles: card.launch(cycles / 2 + 2 * US)
+    on_target = [each.is_on_target for each in card.instruments().time_known_lengths()]
+    assert on_target == [False, False, False, True, True]
+
+
+def known_op(allocate, kept=None):
     """It keeps 2 MB, and peaks at 10 MB: those, its output of 1 MB, and 7 MB in backward."""
 
     class Known(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x):
-            work("forward", 2.0)
-            ctx.kept = allocate(2 * MB)
+            ctx.kept = allocate(2 * MB), kept and kept()
             allocate(3 * MB)
             return allocate(MB)
 
         @staticmethod
         def backward(ctx, g):
-            work("backward", 5.0)
             allocate(7 * MB)
-            return
 
     return Known.apply
 
 
-def workload_on(device, function, place="cpu"):
-    inputs = inputs_from([torch.zeros(1, device=place)], {}, Declared())
-    return Workload(function, inputs, 0, device)
-
-
-@pytest.mark.parametrize("flush", [True, False])
-def test_events_time_each_pass_and_leave_the_flush_out(monkeypatch, flush):
-    card = Card()
-    monkeypatch.setattr(
-        EventClock, "_flusher", SimpleNamespace(zero_=lambda: card.work("flush", 9.0))
-    )
-    workload = workload_on(Cuda(card, None, flush), known_op(card.allocate, card.work))
-    card.log.clear()
-    turn = workload.take_turn()
-    assert ({*turn.forward_ns}, {*turn.backward_ns}) == ({2 * MB}, {5 * MB})
-    assert len(turn.host_ns) == len(turn.forward_ns) and min(turn.host_ns) > 0
-    iteration = [*(["flush"] if flush else []), "wait", "forward", "backward", "wait"]
-    assert card.log == iteration * (len(turn.forward_ns) + 1)
-
-
-def test_memory_is_counted_above_the_baseline():
-    card = Card()
-    device = Cuda(card, None, True)
-    workload = workload_on(device, known_op(card.allocate))
+def memory_of(card, op):
+    device = card.instruments()
+    workload = workload_on(device, op)
     card.allocate(99 * MB)  # an earlier peak
-    assert device.count_memory(workload.prepare) == MemoryUse(10 * MB, 2 * MB)
+    return device.count_memory(workload.prepare)
+
+
+def test_memory_is_counted_above_the_baseline(card, monkeypatch):
+    monkeypatch.delitem(sys.modules, "numba.cuda", raising=False)
+    assert memory_of(card, known_op(card.allocate)) == MemoryUse(10 * MB, 2 * MB)
+    monkeypatch.setitem(sys.modules, "cupy", ModuleType("cupy"))
+    assert "pool of cupy was not counted" in memory_of(card, known_op(card.allocate)).caveat
+
+
+def test_memory_from_outside_torch_is_counted_or_named(card):
+    use = memory_of(card, known_op(card.allocate, lambda: card.allocate(40 * MB, "outside")))
+    assert (use.peak_bytes, use.saved_bytes) == (50 * MB, 42 * MB)
+    assert "outside torch" in use.caveat
+
+
+def test_a_real_profilers_events_are_read():
+    with torch.profiler.profile() as profiler, torch.profiler.record_function("mine"):
+        torch.ones(300, 300) @ torch.ones(300, 300)
+    found = {each.name: each for each in activities_of(profiler)}
+    (event,) = (each for each in profiler.events() if each.name == "aten::mm")
+    product = found["aten::mm"]
+    assert (product.end_ns - product.start_ns) / 1e3 == pytest.approx(event.cpu_time_total, abs=1)
+    assert "mine" not in found and not product.is_on_card
+
+
+def test_nvml_is_read_by_its_real_names_and_bits(monkeypatch):
+    pynvml = pytest.importorskip("pynvml")
+    reasons = pynvml.nvmlClocksEventReasonGpuIdle | pynvml.nvmlClocksEventReasonSwPowerCap
+    answers = {
+        "nvmlInit": None,
+        "nvmlDeviceGetHandleByUUID": object(),
+        "nvmlDeviceGetClockInfo": 1980,
+        "nvmlDeviceGetCurrentClocksThrottleReasons": reasons
+        | pynvml.nvmlClocksEventReasonHwThermalSlowdown,
+        "nvmlDeviceGetComputeRunningProcesses": [1, 2],
+    }
+    for name, answer in answers.items():
+        monkeypatch.setattr(pynvml, name, lambda *given, answer=answer: answer)
+    monitor = Nvml("abc")
+    assert (monitor.clock_hz(), monitor.process_count()) == (1.98e9, 2)
+    assert list(monitor.throttle_reasons()) == ["power cap", "thermal slowdown"]
 
 
 def test_a_card_that_is_not_there():
@@ -115,38 +250,6 @@ def test_a_card_that_is_not_there():
     assert Cuda(two_cards, 1, True).skip_reason() is None
     assert Cuda(two_cards, 2, True).skip_reason() == "there is no cuda:2: this machine has 2"
     assert "cuda" in device_for("cuda:256").skip_reason()
-
-
-class Counted(CaseRunner):
-    def __init__(self, name, alive, counts):
-        super().__init__(Case("op", name, (1,), device="cuda"), False)
-        self.alive, self.counts = alive, counts
-
-    def wait_until_idle(self):
-        pass
-
-    def close(self):
-        self.alive.discard(self)
-
-    def _open(self, round_number):
-        self.alive.add(self)
-        self.counts.append(len(self.alive))
-
-    def _call(self, request):
-        return Turn((MB,), (MB,), (1_950_000,)) if isinstance(request, TakeTurn) else 0.1
-
-    def _reason_to_store(self, reason):
-        return reason
-
-
-def test_live_contexts_are_bounded_and_a_launch_bound_case_shows():
-    alive, counts = set(), []
-    runners = [Counted(str(number), alive, counts) for number in range(11)]
-    for round_number in range(3):
-        run_round(runners, round_number)
-    assert max(counts) == MAX_GPU_WORKERS and not alive
-    for each in (runner.measurement for runner in runners):
-        assert (len(each.processes), each.host_s, each.is_host_bound) == (3, 0.00195, True)
 
 
 def test_the_fork_server_never_starts_cuda():
@@ -169,7 +272,7 @@ def test_a_real_card_gives_the_known_memory_and_times_the_kernels():
     device = device_for("cuda")
     op = known_op(lambda size: torch.empty(size // 4, device="cuda"))
     use = device.count_memory(workload_on(device, op, "cuda").prepare)
-    assert vars(use) == {"peak_bytes": 10 * MB, "saved_bytes": 2 * MB}
+    assert use == MemoryUse(10 * MB, 2 * MB)
     spinning = workload_on(device, lambda x: torch.cuda._sleep(10**8) or 2 * x, "cuda")
     sample = device.time(spinning.prepare())
     assert sample.forward_ns > 10 * MB > max(sample.backward_ns, sample.host_ns)
@@ -193,7 +296,7 @@ def test_a_real_card_survives_bad_cases(project):
     rows = project.gradmark("run", "--json").by("implementation")
     assert "out of memory" in rows["hungry"]["reason"]
     assert rows["illegal"]["status"] in ("error", "crashed")
-    assert rows["fine"]["status"] == "ok" and rows["fine"]["host_s"] > 0
+    assert rows["fine"]["status"] == "ok" and 0 < rows["fine"]["device_s"] < rows["fine"]["total_s"]
     header = next(project.root.glob("results/*/run.json")).read_text()
     assert all(f'"{name}"' in header for name in ("gpu", "gpu_driver", "cuda", "tf32_matmul", "l2"))
 

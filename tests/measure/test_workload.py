@@ -55,7 +55,7 @@ def test_fresh_data_is_made_outside_the_clock_and_the_count(monkeypatch):
 
     monkeypatch.setattr(Inputs, "fresh", slow_copy)
     monkeypatch.setattr(
-        "gradmark.measure.clocks.host.perf_counter_ns", lambda: now[0] + time.perf_counter_ns()
+        "gradmark.measure.host_clock.perf_counter_ns", lambda: now[0] + time.perf_counter_ns()
     )
     assert max(work.take_turn().samples_ns("total")) < 10**15 <= now[0]
 

@@ -8,6 +8,7 @@ from typer import Option
 from gradmark.cli import options
 from gradmark.cli.context import open_project
 from gradmark.cli.output import print_json
+from gradmark.model.devices import parse_device
 from gradmark.model.errors import GradmarkError
 
 
@@ -20,6 +21,7 @@ def calibrate(
     neighbour: Annotated[
         bool, Option("--neighbour", help="Run a bursty process beside it.")
     ] = False,
+    device: Annotated[str, Option(metavar="NAME", help="Such as cuda.")] = "cpu",
     threshold: options.Threshold = None,
     budget: options.CompareBudget = None,
     json: options.Json = False,
@@ -34,13 +36,19 @@ def calibrate(
     _, settings = open_project(threshold=threshold, compare_budget=budget)
     if any(percent % 5 for percent in extra or ()):
         raise GradmarkError("--extra takes multiples of 5, since work is added in whole steps")
+    try:
+        device = parse_device(device)
+    except ValueError as error:
+        raise GradmarkError(f"--device: {error}") from None
     extras = [percent / 100 for percent in dict.fromkeys(extra or (0, 5, 10))]
     with (
         workflow.bursty_neighbour() if neighbour else nullcontext(),
         console.progress_bar(trials * len(extras)) as progress,
     ):
-        rows = calibration.summaries(workflow.calibrate(settings, extras, trials, progress))
+        found = workflow.calibrate(settings, extras, trials, progress, device)
+    rows = calibration.summaries(found)
     if json:
         print_json(rows)
     else:
+        calibration.show_known_lengths(found.known_lengths)
         calibration.show_calibration(rows)

@@ -9,7 +9,7 @@ from gradmark.model.case import Case
 from gradmark.model.comparisons import STATUS, Comparison, Verdict
 from gradmark.model.dtypes import EPSILON
 from gradmark.model.environment import Environment
-from gradmark.model.metrics import ERRORS, SIZES, TIMES
+from gradmark.model.metrics import ERRORS, SIZES, TIMES, timings_of
 from gradmark.model.records import Interval, Measurement, Run, Status, absent
 from gradmark.stats.intervals import Estimate, estimate_paired, estimate_unpaired, robust_spread
 from gradmark.stats.verdict import detectable, level_for_one_look, verdict
@@ -30,7 +30,7 @@ class Comparator:
         rows = [] if old.status.is_correct and new.status.is_correct else [_of_status(old, new)]
         for metric, phase in TIMES.items():
             before, after = old.median_s(phase), new.median_s(phase)
-            if before and after:
+            if before is not None and after is not None and (before or after):
                 if self.drift is None:
                     estimate = estimate_paired(new.processes, old.processes, phase)
                 else:
@@ -71,9 +71,8 @@ def diff_runs(old: Run, new: Run, thresholds: Thresholds, drift: float) -> list[
         for first, second in both
     }
     shared = [pair for pair in both if not obstacles[pair[1].case]]
-    comparator = Comparator(
-        thresholds, level_for_one_look(len(TIMES) * len(shared)), _drift(shared, drift)
-    )
+    timings = sum(timings_of(each.case.device) for each, _ in shared)
+    comparator = Comparator(thresholds, level_for_one_look(timings), _drift(shared, drift))
     rows = [
         row
         for case in before | after

@@ -10,7 +10,7 @@ from pathlib import Path
 from gradmark.compare.comparator import Comparator
 from gradmark.model.case import Case
 from gradmark.model.comparisons import Comparison, Verdict
-from gradmark.model.metrics import TIMES
+from gradmark.model.metrics import TIMES, timings_of
 from gradmark.model.records import Measurement, Status
 from gradmark.runner.plan import Plan
 from gradmark.stats.verdict import LOOKS, SCREENING_LEVEL, confirming_level, detectable
@@ -32,7 +32,8 @@ class Pairing:
 
 
 def comparator_for(plan: Plan, cases: int) -> Comparator:
-    return Comparator(plan.settings.threshold_for, confirming_level(len(TIMES) * cases))
+    timings = max(map(timings_of, ["cpu", *plan.device_skip_reasons]))
+    return Comparator(plan.settings.threshold_for, confirming_level(timings * cases))
 
 
 def pair(

@@ -34,6 +34,7 @@ from gradmark.tensors.inputs import Inputs
 from gradmark.tensors.making import Declared, inputs_from, split_arguments, without_float8_variables
 from gradmark.tensors.seeding import random_state_kept
 from gradmark.tensors.structure import flatten_arguments
+from gradmark.tensors.tf32 import tf32
 
 
 def assert_gradients(
@@ -69,7 +70,7 @@ def assert_gradients(
         raise ValueError("a surrogate gradient is defined by its reference; pass one")
     declared = Declared((), parse_domain(domain), parse_addresses("mutates", mutates), [fn])
     shares, waivers = parse_tolerance(tolerance), parse_waivers(waive)
-    with random_state_kept(), torch.enable_grad():
+    with random_state_kept(), torch.enable_grad(), tf32(is_allowed=False):
         function, reference, given = _flattened(fn, reference, inputs, declared)
         subject = subject_of_function(function, replace(given, seed=seed), reference, gradient)
         runner = ProbeRunner(replace(subject, tolerance=_also_for_probes(shares, given)), DEFAULT)

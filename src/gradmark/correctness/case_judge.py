@@ -1,10 +1,12 @@
 """Judges a case's calls in the cheapest way that is sound for its size."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from gradmark.correctness.case_check import check_case, declared_share
@@ -12,6 +14,8 @@ from gradmark.correctness.large.answer_key import AnswerKey, answer_key
 from gradmark.correctness.large.screen import Doubt, screen
 from gradmark.correctness.large.smaller import check_smaller
 from gradmark.correctness.reference import Reference
+from gradmark.correctness.tf32 import judge_with_tf32
+from gradmark.model.dtypes import dtype_name
 from gradmark.model.errors import UnavailableError, describe_exception, is_out_of_memory
 from gradmark.model.findings import CaseCheck
 from gradmark.model.op import Contract, Implementation
@@ -20,8 +24,10 @@ from gradmark.model.shapes import Shape
 from gradmark.tensors.calls import call_forward
 from gradmark.tensors.flops import FlopCounter
 from gradmark.tensors.inputs import Callee, Inputs
+from gradmark.tensors.leaves import CPU
 from gradmark.tensors.observations import Observation, cotangents_for, observe
 from gradmark.tensors.sharing import output_sums
+from gradmark.tensors.tf32 import tf32
 
 LARGE = 2**19  # elements; below this, the full check takes about as long as the screen
 _FULL_CHECK_BYTES = 200  # for each element of the results, when it has to explain an error
@@ -48,25 +54,44 @@ class CaseJudge:
     def prepare(self) -> None:
         """Runs a large case's reference, while nothing else takes up memory."""
         if self._argument_count >= LARGE:
-            _ = self._key
+            with self._precisely():
+                _ = self._key
 
     def judge(self, seen: Observation) -> CaseCheck:
+        if self._is_on_a_card and self.inputs.dtype == torch.float32 and not self.inputs.autocast:
+            return judge_with_tf32(self._judge, self._observe, self.flops, seen, self.declared)
+        with self._precisely():
+            return self._judge(seen, self.declared)
+
+    @property
+    def _is_on_a_card(self) -> bool:
+        return self.inputs.device != CPU
+
+    def _precisely(self) -> AbstractContextManager[None]:
+        return tf32(is_allowed=False) if self._is_on_a_card else nullcontext()
+
+    def _observe(self) -> Observation:
+        call = call_forward(self.function, self.inputs)
+        return observe(call, cotangents_for(call, self.seed))
+
+    def _judge(self, seen: Observation, declared: Implementation) -> CaseCheck:
         tensors = (*seen.evaluation.outputs, *self.inputs.variables)
         count, doubt = sum(map(Tensor.numel, tensors)), None
-        if max(count, self._argument_count) >= LARGE and self._key:
-            share = declared_share(self.declared, self.inputs)
+        if max(count, self._argument_count) >= LARGE and (key := self._key):
+            share = declared_share(declared, self.inputs)
             try:
-                return screen(self.function, self.reference, self.inputs, self._key, seen, share)
+                check = screen(self.function, self.reference, self.inputs, key, seen, share)
+                return self._naming(key.dtype, key.device, check)
             except Doubt as error:
                 doubt = error.with_traceback(None)
         if not self._is_short_of_memory and count * _FULL_CHECK_BYTES <= self.memory_limit:
             try:
-                return self._check_fully(self.inputs, seen.copy())
+                return self._check_fully(self.inputs, declared, seen.copy())
             except Exception as error:
                 if not is_out_of_memory(error):
                     raise
         return check_smaller(
-            lambda shape: self._check_fully(self.inputs_at(shape)),
+            lambda shape: self._check_fully(self.inputs_at(shape), declared),
             self.inputs.shape or (),
             max(count, self._argument_count),
             seen,
@@ -106,7 +131,9 @@ class CaseJudge:
         self._is_short_of_memory = True
         return None
 
-    def _check_fully(self, inputs: Inputs, seen: Observation | None = None) -> CaseCheck:
+    def _check_fully(
+        self, inputs: Inputs, declared: Implementation, seen: Observation | None = None
+    ) -> CaseCheck:
         try:
             reference = Reference(self.reference, inputs, self.seed)
         except Exception as error:
@@ -118,4 +145,12 @@ class CaseJudge:
         if inputs is self.inputs:
             outputs = reference.answer[: len(reference.evaluation.outputs)]
             self._sums, self._wide = output_sums([x] for x in outputs), reference.wide
-        return check_case(self.function, reference, self.contract, self.declared, seen)
+        check = check_case(self.function, reference, self.contract, declared, seen)
+        return self._naming(reference.wide.dtype, reference.wide.device, check)
+
+    def _naming(self, dtype: torch.dtype, device: torch.device, check: CaseCheck) -> CaseCheck:
+        check = replace(check, oracle=f"{dtype_name(dtype)} on {device.type}")
+        is_usual = dtype == torch.float64 and device == self.inputs.device
+        if self._is_on_a_card and check.status.is_correct and not is_usual:
+            return check.noting(f"the reference ran in {check.oracle}")
+        return check

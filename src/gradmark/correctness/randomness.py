@@ -14,6 +14,7 @@ from gradmark.model.op import Contract
 from gradmark.tensors.calls import call_forward
 from gradmark.tensors.inputs import Callee, Inputs
 from gradmark.tensors.leaves import coarsest, have_equal_values, unusual_kind
+from gradmark.tensors.seeding import torch_random_state
 
 MAX_SEEDS = 48
 ENOUGH_ELEMENTS = 256  # that the seed has changed, for a correlation to mean something
@@ -130,12 +131,12 @@ class _DrawLog(TorchFunctionMode):
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        before = torch.get_rng_state()
+        before = torch_random_state()
         result = function(*args, **(kwargs or {}))
-        if not torch.equal(before, after := torch.get_rng_state()):
+        if before != (after := torch_random_state()):
             is_dense = isinstance(result, Tensor) and not unusual_kind(result)
             layout = (result.shape, result.stride(), result.dtype) if is_dense else None
-            self.draws.append((getattr(function, "__name__", ""), layout, after.tolist()))
+            self.draws.append((getattr(function, "__name__", ""), layout, after))
         return result
 
 

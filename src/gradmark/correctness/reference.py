@@ -15,13 +15,14 @@ from gradmark.model.errors import is_out_of_memory
 from gradmark.tensors.calls import Call, Evaluation, call_forward, seed_forward
 from gradmark.tensors.cotangents import Cotangents, make_cotangents
 from gradmark.tensors.inputs import Callee, Inputs, OnLeaves
-from gradmark.tensors.leaves import as_plain, coarsest
+from gradmark.tensors.leaves import CPU, as_plain, coarsest
 from gradmark.tensors.results import Results
 from gradmark.tensors.seeding import random_state
 
 # The outputs and then the gradients, each flat and in float64, with zeros for a missing gradient.
 Answer = list[Tensor]
 MIN_TO_ALIGN = 64  # elements; over fewer, random signs hide nothing
+_ABOUT_DEVICES = re.compile("device|cuda|cpu", re.IGNORECASE)
 _ABOUT_DTYPES = re.compile("type|double|float|half", re.IGNORECASE)
 
 
@@ -57,24 +58,24 @@ class Reference:
         self.function, self.inputs, self.seed, self.widens = function, inputs, seed, widens
         self.wide, call = _first_call(function, inputs, widens)
         self._random_state = random_state()
-        self.results = replace(call.results, tensors=tuple(x.detach() for x in call.outputs))
+        self.results = replace(call.results, tensors=tuple(x.detach().cpu() for x in call.outputs))
         self.is_attached = [output.requires_grad for output in call.outputs]
         self.cotangents = cotangents or make_cotangents(call.outputs, inputs.cotangent_dtype, seed)
         try:
-            self.evaluation = call.finish(self.cotangents)
+            self.evaluation = call.finish(self.cotangents).on_cpu()
         except RuntimeError as error:
             if cotangents or "ill-defined" not in str(error):
                 raise
             call = call_forward(function, self.wide)
             self._leave_out_free_phases(call)
-            self.evaluation = call.finish(self.cotangents)
+            self.evaluation = call.finish(self.cotangents).on_cpu()
         self.overwritten = call.overwritten()
-        self.final_leaves = {position: call.leaves[position] for position in self.overwritten}
+        self.final_leaves = {position: call.leaves[position].cpu() for position in self.overwritten}
         storages = {output.untyped_storage().data_ptr() for output in call.outputs}
         self.returned = {
             position
-            for position, leaf in self.final_leaves.items()
-            if leaf.untyped_storage().data_ptr() in storages
+            for position in self.overwritten
+            if call.leaves[position].untyped_storage().data_ptr() in storages
         }
         self.wide = self.wide.with_writable(call.written)
         self.answer = flatten(self.evaluation, inputs)
@@ -114,7 +115,7 @@ class Reference:
     @cached_property
     def is_random(self) -> bool:
         seed_forward(self.wide)
-        return random_state() != self._random_state or self._draws_on_a_card()
+        return random_state() != self._random_state
 
     def at(self, inputs: Inputs, cotangents: Cotangents | None = None) -> Answer | None:
         """The answer on nearby inputs; None if they are outside the reference's domain."""
@@ -144,19 +145,12 @@ class Reference:
 
     @property
     def _narrow_inputs(self) -> Inputs:
-        narrow = self.inputs.for_reference(None).with_writable(self.wide.writable)
+        narrow = self.inputs.for_reference(None, self.wide.device).with_writable(self.wide.writable)
         return replace(narrow, shared=self.wide.shared)
-
-    def _draws_on_a_card(self) -> bool:
-        """An implementation that is its own reference runs on its own device."""
-        if self.inputs.device.type == "cpu":
-            return False
-        other = self.at(replace(self.wide, seed=self.wide.seed + 1)) or self.answer
-        return largest(other[0] - self.answer[0]) > 0.01 * largest(self.answer[0])
 
     def _evaluate(self, inputs: Inputs, cotangents: Cotangents) -> Evaluation | None:
         try:
-            return call_forward(self.function, inputs).finish(cotangents)
+            return call_forward(self.function, inputs).finish(cotangents).on_cpu()
         except Exception as error:
             if is_out_of_memory(error):  # or a tolerance would shrink, and blame the innocent
                 raise
@@ -209,10 +203,26 @@ def own_reference(function: Callee, widens: bool) -> OnLeaves:
 
 
 def _first_call(function: Callee, inputs: Inputs, widens: bool) -> tuple[Inputs, Call]:
+    """One that fails for any other cause than a device must not go on to a card.
+
+    An index that is out of range there would end the process.
+    """
+    first, *others = inputs.oracle_devices
+    try:
+        return _first_call_on(first, function, inputs, widens)
+    except Exception as error:
+        if others and (first != CPU or _ABOUT_DEVICES.search(str(error))):
+            return _first_call_on(others[0], function, inputs, widens)
+        raise
+
+
+def _first_call_on(
+    device: torch.device, function: Callee, inputs: Inputs, widens: bool
+) -> tuple[Inputs, Call]:
     """`F.linear(x.float(), weight)` is a fair reference, and takes no float64 weight."""
     errors = []
     for dtype in (torch.float64, torch.float32, None) if widens else (None,):
-        wide = inputs.for_reference(dtype)
+        wide = inputs.for_reference(dtype, device)
         # Views of one buffer are not contiguous, which a reference may count on.
         for attempt in (wide, replace(wide, shared=())) if wide.shared else (wide,):
             try:

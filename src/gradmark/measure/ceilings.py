@@ -7,6 +7,8 @@ from functools import partial
 import torch
 
 from gradmark.measure.devices.interface import Device
+from gradmark.model.roofline import TF32
+from gradmark.tensors.tf32 import tf32
 
 _BUDGET_S = 0.004  # for each kernel, after its first call
 _LONG_ENOUGH_S = 0.003  # a product that takes this long runs at full speed
@@ -25,6 +27,9 @@ def measure_bandwidth(device: Device, place: str, working_set: int) -> float:
 
 def measure_throughput(device: Device, place: str, dtype: str) -> float:
     """In operations a second, of a matrix product. Narrow values can be multiplied in float32."""
+    if dtype == TF32:
+        with tf32(is_allowed=True):
+            return _throughput(device, place, torch.float32)
     dtypes = {getattr(torch, dtype), torch.promote_types(getattr(torch, dtype), torch.float32)}
     return max(_throughput(device, place, each) for each in dtypes)
 

@@ -14,15 +14,13 @@ import torch
 from gradmark.measure.devices.interface import Device
 from gradmark.measure.feed import Feed, Redraw
 from gradmark.measure.iteration import Iteration
-from gradmark.measure.passes import Sample
+from gradmark.measure.passes import TURN_NS, Sample
 from gradmark.model.errors import is_out_of_memory
 from gradmark.model.op import Function
 from gradmark.model.records import Turn, Variation
 from gradmark.system.allocator import coalesce_heap
 from gradmark.tensors.inputs import Inputs
 
-TURN_NS = 1_000_000  # short enough that adjacent turns run under the same load
-MAX_TURN_SAMPLES = 32
 _AGEING_NS = 15_000_000
 _SHORT_NS = 300_000  # such an iteration has little memory to fragment, and many chances to repeat
 # Even a pinned heap may grow after the first call. Such an iteration is repeated, until it is
@@ -67,7 +65,7 @@ class Workload:
     def choose_variation(self) -> Variation:
         """Rescaling must not add work, as it would to a solver whose input is then off its mark."""
         for _ in range(3):
-            varied, own = self._time_iteration(), self._time_call(None)[0]
+            varied, own = self.time_iteration(), self._time_call(None)[0]
             self.iteration_ns = own.total_ns
             if not (is_dearer := varied.total_ns > 2 * own.total_ns):
                 break
@@ -91,7 +89,7 @@ class Workload:
         self._repeats_left = MAX_REPEATS if discard_page_faults else 0
         spent = 0
         for _ in range(3):
-            self.iteration_ns = self._time_iteration().total_ns
+            self.iteration_ns = self.time_iteration().total_ns
             spent += self.iteration_ns
             if spent > 15 * TURN_NS:
                 break
@@ -100,24 +98,19 @@ class Workload:
         gc.collect(0)
         gc.disable()
         try:
-            if self.iteration_ns < TURN_NS:
-                self._time_iteration()  # refills the caches that the other workers emptied
-            deadline = time.perf_counter_ns() + TURN_NS
-            samples = [self._time_iteration()]
-            while len(samples) < MAX_TURN_SAMPLES and time.perf_counter_ns() < deadline:
-                samples.append(self._time_iteration())
+            with self.grad_mode():
+                turn = self.device.take_turn(self)
         finally:
             gc.enable()
-        self.iteration_ns = min(sample.total_ns for sample in samples)
-        forward_ns, backward_ns, host_ns = zip(*samples, strict=True)
-        return Turn(forward_ns, backward_ns, () if None in host_ns else host_ns)
+        self.iteration_ns = min(turn.samples_ns("total"))
+        return turn
 
-    def _time_iteration(self) -> Sample:
+    def time_iteration(self) -> Sample:
         while True:
             sample, faults = self._time_call(next(self._call_numbers))
             may_repeat = self._repeats_left and self._repeated_ns < MAX_REPEAT_NS
             if not may_repeat or faults <= MAX_PAGE_FAULTS:
-                return sample._replace(backward_ns=0) if self._is_inference else sample
+                return sample.as_inference() if self._is_inference else sample
             self._repeats_left -= 1
             self._repeated_ns += sample.total_ns
 

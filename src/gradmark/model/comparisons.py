@@ -94,6 +94,20 @@ class CalibrationTrial:
     extra: float  # the share of work that was added
     timings: tuple[Comparison, ...]
     seconds: float
+    spreads: Mapping[str, float]  # by metric: the standard deviation of its pairs' log-ratios
+
+
+@dataclass(frozen=True)
+class KnownLength:
+    """A kernel, and what the device clock read for it."""
+
+    true_s: float
+    device_s: float | None
+
+    @property
+    def is_on_target(self) -> bool:
+        allowed = max(1e-6, 0.03 * self.true_s)
+        return self.device_s is not None and abs(self.device_s - self.true_s) <= allowed
 
 
 def by_case(comparisons: Iterable[Comparison]) -> dict[Case, list[Comparison]]:

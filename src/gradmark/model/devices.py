@@ -21,3 +21,12 @@ def parse_device(given: object) -> str:
 def device_kind(device: str) -> str:
     """Such as cuda, for cuda:1."""
     return device.partition(":")[0]
+
+
+def is_card(device: str) -> bool:
+    return device_kind(device) == "cuda"
+
+
+def card_of(device: str) -> str:
+    """A worker's plain `cuda` is its first card."""
+    return "cuda:0" if device == "cuda" else device

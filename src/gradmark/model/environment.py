@@ -48,6 +48,11 @@ class Environment(Mapping[str, str]):
         return self.get("gpu")
 
     @property
+    def gpu_memory_gib(self) -> int:
+        """Of its smallest card."""
+        return int(self.get("gpu_memory", "0").removesuffix(" GiB"))
+
+    @property
     def compiler(self) -> str | None:
         return self.get("compiler")
 

@@ -63,6 +63,8 @@ class CaseCheck:
     value_error: float | None = None
     grad_error: float | None = None
     power: float | None = None  # the smallest scale error that it would have found
+    oracle: str | None = None  # in which dtype and where the reference ran
+    uses_tf32: bool = False
 
     @classmethod
     def with_caveats(

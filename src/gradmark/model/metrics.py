@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Literal
 
-Phase = Literal["forward", "backward", "total"]
+Phase = Literal["forward", "backward", "total", "device"]
 
 
 class Kind(Enum):
@@ -47,6 +47,7 @@ _TABLE = (
     Metric("setup_s", "set-up", "s", Kind.TIME, False, is_reported=False),
     Metric("host_s", "host's time", "s", Kind.TIME, False, is_reported=False),
     Metric("power", "power", "", Kind.ERROR, False, is_reported=False),
+    Metric("device_s", "device time", "s", Kind.TIME, True, phase="device"),
     *(
         Metric(name, label, unit, kind, is_judged=False, is_reported=False)
         for name, label, unit, kind in (
@@ -57,6 +58,8 @@ _TABLE = (
             ("flops", "operations", "FLOP", Kind.COUNT),
             ("ceiling_bytes_per_s", "the machine's bandwidth", "B/s", Kind.RATE),
             ("ceiling_flops_per_s", "the machine's throughput", "FLOP/s", Kind.RATE),
+            ("clock_hz", "the card's clock", "Hz", Kind.RATE),
+            ("dropped_samples", "throttled samples", "", Kind.COUNT),
         )
     ),
 )
@@ -68,3 +71,9 @@ REPORTED = tuple(metric.name for metric in _TABLE if metric.is_judged or metric.
 TIMES = {metric.name: metric.phase for metric in _TABLE if metric.is_judged and metric.phase}
 SIZES = tuple(name for name in JUDGED if METRICS[name].kind is Kind.MEMORY)
 ERRORS = tuple(name for name in JUDGED if METRICS[name].kind is Kind.ERROR)
+WHOLE_TIMES = ("total_s", "device_s")  # of forward plus backward
+
+
+def timings_of(device: str) -> int:
+    """How many times a case on this device is judged by."""
+    return len(TIMES) - (not device.startswith("cuda"))

@@ -13,6 +13,7 @@ PROBE_LOCATIONS = {
     "reuse": "reuse:trials",
     "state": "state:trials",
     "repeats": "repeats:trials",
+    "bounds": "bounds:trials",
     "kinks": "kinks:trials",
     "indices": "indices:trials",
     "sizes": "sizes:trials",
@@ -28,7 +29,9 @@ PROBE_LOCATIONS = {
     "leaks": "leaks:trials",
     "offsets": "offsets:trials",
     "edges": "edges:trials",
+    "streams": "streams:trials",
     "compile": "transforms:compile_trials",
+    "graphs": "streams:graph_trials",  # last, since a capture that fails can leave torch unsound
 }
 FIRST = ("reference", "agreement")  # these use the op's own inputs, as `run` does
 DEFAULT = tuple(name for name in PROBE_LOCATIONS if name != "compile")

@@ -6,15 +6,18 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime
 from enum import StrEnum
 from functools import cached_property
+from typing import Literal, get_args
 
 from gradmark.model.aliases import Aliases
+from gradmark.model.cards import Conditions
 from gradmark.model.case import Case
 from gradmark.model.environment import Environment
 from gradmark.model.metrics import METRICS, Phase
 from gradmark.model.roofline import Limit, least_time
 
 PHASES: tuple[Phase, ...] = ("forward", "backward", "total")
-HOST_BOUND = 0.9
+HOST_BOUND = 0.9  # of the total time, spent on queueing
+DEVICE_BOUND = 0.8  # of the total time, for which the device was busy
 
 
 class Status(StrEnum):
@@ -50,8 +53,12 @@ class Turn:
     forward_ns: tuple[int, ...]
     backward_ns: tuple[int, ...]
     host_ns: tuple[int, ...] = ()  # where a device keeps the time: what queueing the work took
+    device_ns: tuple[int, ...] = ()  # how long the device was busy, in iterations of their own
+    conditions: Conditions | None = field(default=None, compare=False)
 
     def samples_ns(self, phase: Phase) -> tuple[int, ...]:
+        if phase == "device":
+            return self.device_ns
         if phase == "total":
             return tuple(map(sum, zip(self.forward_ns, self.backward_ns, strict=True)))
         return self.forward_ns if phase == "forward" else self.backward_ns
@@ -64,15 +71,15 @@ class ProcessSamples:
     turns: tuple[Turn, ...]
     first_call_s: float
 
-    def median_s(self, phase: Phase) -> float:
-        return self._medians_s[phase]
+    def median_s(self, phase: Phase) -> float | None:
+        return self._medians_s.get(phase)
 
     @cached_property
     def _medians_s(self) -> dict[Phase, float]:
         return {
-            phase: statistics.median(ns for turn in self.turns for ns in turn.samples_ns(phase))
-            / 1e9
-            for phase in PHASES
+            phase: statistics.median(samples) / 1e9
+            for phase in get_args(Phase)
+            if (samples := [ns for turn in self.turns for ns in turn.samples_ns(phase)])
         }
 
 
@@ -112,6 +119,10 @@ class Measurement:
     flops: int | None = None
     ceiling_bytes_per_s: float | None = None  # this machine's, at the size of that traffic
     ceiling_flops_per_s: float | None = None
+    oracle: str | None = None  # in which dtype and where the reference ran
+    clock_hz: float | None = None  # a card's
+    dropped_samples: int | None = None  # because the card was throttled
+    throttle_reasons: str | None = None
 
     @property
     def point(self) -> Case:
@@ -122,7 +133,8 @@ class Measurement:
             return []
         if phase == "total" and self.reported_s is not None:
             return [self.reported_s]
-        return [process.median_s(phase) for process in self.processes]
+        medians = (process.median_s(phase) for process in self.processes)
+        return [each for each in medians if each is not None]
 
     def median_s(self, phase: Phase) -> float | None:
         medians = self.observations_s(phase)
@@ -135,8 +147,17 @@ class Measurement:
     @property
     def is_host_bound(self) -> bool:
         """Whether the device spent its time waiting for the host to launch kernels."""
-        total = self.median_s("total")
+        total, busy = self.median_s("total"), self.median_s("device")
+        if total and busy is not None:
+            return busy < DEVICE_BOUND * total
         return bool(self.host_s and total and self.host_s >= HOST_BOUND * total)
+
+    @property
+    def bound(self) -> Literal["launch", "device"] | None:
+        """Which of the two bounds the total time, on a card."""
+        if self.host_s is None:
+            return None
+        return "launch" if self.is_host_bound else "device"
 
     @property
     def bytes_per_s(self) -> float | None:

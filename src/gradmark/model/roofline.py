@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 Limit = Literal["memory", "compute"]
+TF32 = "tf32"  # in place of a dtype
 IMPLAUSIBLE = 3.0  # an efficiency that no error in the ceilings explains
 _SMALLEST_SET = 2**16  # bytes; a smaller copy would measure only the cost of calling it
 _LARGEST_SET = 2**28  # bytes; beyond every cache

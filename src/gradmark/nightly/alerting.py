@@ -9,7 +9,7 @@ from gradmark.compare.comparator import Comparator
 from gradmark.model.alerts import Acceptance, Alert, Baseline, Scope
 from gradmark.model.case import Case
 from gradmark.model.comparisons import Verdict
-from gradmark.model.metrics import SIZES, TIMES
+from gradmark.model.metrics import SIZES, TIMES, WHOLE_TIMES
 from gradmark.model.records import RunHeader, Status
 from gradmark.nightly.baselines import undecided_row
 from gradmark.nightly.evidence import Evidence
@@ -153,7 +153,7 @@ class AlertUpdater:
             return
         rows = evidence.paired or ()
         has_gained = any(
-            row.verdict is Verdict.IMPROVED and row.metric in ("total_s", *SIZES) for row in rows
+            row.verdict is Verdict.IMPROVED and row.metric in (*WHOLE_TIMES, *SIZES) for row in rows
         ) and all(
             row.interval.ratio <= 1 + self.comparator.thresholds(row.case, row.metric)
             for row in rows

@@ -7,7 +7,7 @@ from datetime import datetime
 import numpy as np
 
 from gradmark.model.errors import Warn
-from gradmark.model.metrics import SIZES
+from gradmark.model.metrics import SIZES, WHOLE_TIMES
 from gradmark.nightly.trend import MIN_NIGHTS_FOR_STEPS
 from gradmark.stats.steps import detect_steps
 from gradmark.store.alert_log import AlertLog
@@ -79,7 +79,7 @@ def _steps(series: Series, kept: set[str]) -> set[tuple[str, int]]:
     is_kept = np.array([run.run_id in kept for run in series.runs])
     return {
         (metric, step)
-        for metric in ("total_s", "peak_bytes")
+        for metric in (*WHOLE_TIMES, "peak_bytes")
         for step in detect_steps(np.where(is_kept, series.values[metric], np.nan))
     }
 

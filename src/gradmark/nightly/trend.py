@@ -9,7 +9,7 @@ import numpy as np
 
 from gradmark.compare.comparator import Comparator
 from gradmark.model.comparisons import Comparison, Verdict
-from gradmark.model.metrics import ERRORS, SIZES
+from gradmark.model.metrics import ERRORS, SIZES, WHOLE_TIMES
 from gradmark.stats.intervals import DRIFT_DEGREES_OF_FREEDOM, MIN_SPREAD, Estimate, robust_spread
 from gradmark.stats.steps import WINDOW_NIGHTS, detect_steps
 from gradmark.store.series import Series
@@ -28,7 +28,7 @@ def find_regressions(
     series: Series, comparator: Comparator, is_eligible: Callable[[int], bool]
 ) -> list[Regression]:
     """Each metric that is worse than at its best, counting changes on eligible nights only."""
-    found = [_in_time(series, comparator, is_eligible)]
+    found = [_in_time(series, metric, comparator, is_eligible) for metric in WHOLE_TIMES]
     found += [
         _in_exact_metric(series, metric, comparator, is_eligible) for metric in (*SIZES, *ERRORS)
     ]
@@ -40,18 +40,18 @@ def find_regressions(
 
 
 def _in_time(
-    series: Series, comparator: Comparator, is_eligible: Callable[[int], bool]
+    series: Series, metric: str, comparator: Comparator, is_eligible: Callable[[int], bool]
 ) -> Regression | None:
-    nights = np.flatnonzero(series.values["total_s"] > 0)
-    times = series.values["total_s"][nights]
-    steps = detect_steps(times)
+    nights = np.flatnonzero(series.values[metric] > 0)
+    times = series.values[metric][nights]
+    steps = detect_steps(times) if len(times) else []
     if not steps:
         if not 1 < len(times) < MIN_NIGHTS_FOR_STEPS or not is_eligible(int(nights[-1])):
             return None
         old, before = float(np.median(times[:-1])), np.log(times[:-1])
         spread = max(comparator.drift or 0, float(before.std()) * math.sqrt(2))
         estimate = Estimate(math.log(times[-1] / old), spread, DRIFT_DEGREES_OF_FREEDOM)
-        row = comparator.of_estimate(series.case, "total_s", estimate, old, float(times[-1]))
+        row = comparator.of_estimate(series.case, metric, estimate, old, float(times[-1]))
         return Regression(row, int(nights[-1]))
     segments = [segment[-WINDOW_NIGHTS:] for segment in np.split(np.log(times), steps)]
     levels = [float(np.median(segment)) for segment in segments]
@@ -67,7 +67,7 @@ def _in_time(
     estimate = Estimate(excess, error, min(len(deviations), WINDOW_NIGHTS) - 2)
     old, new = math.exp(levels[-1] - excess), math.exp(levels[-1])
     lenient = Comparator(comparator.thresholds, _STEP_LEVEL)
-    return Regression(lenient.of_estimate(series.case, "total_s", estimate, old, new), night)
+    return Regression(lenient.of_estimate(series.case, metric, estimate, old, new), night)
 
 
 def _in_exact_metric(

@@ -13,6 +13,7 @@ from gradmark.report.overview import (
     device_rows,
     headline,
     lead_of,
+    on_the_card,
     winners_at_largest_size,
 )
 from gradmark.report.wording import (
@@ -69,7 +70,7 @@ def to_markdown(report: Report) -> str:
                     case.setting,
                     case.implementation,
                     units.seconds(winner.measurement.median_s("total")),
-                    lead_of(winner),
+                    "; ".join(filter(None, [lead_of(winner), on_the_card(report, winner)])),
                     ", ".join(winner.tied_with),
                 ]
                 for winner in winners_at_largest_size(report)
@@ -77,7 +78,7 @@ def to_markdown(report: Report) -> str:
         ),
         (
             "Devices",
-            ["fastest on its device", "total", "speed", "host's time"],
+            ["fastest on its device", "total", "speed", "on the card"],
             [
                 [each.case, units.seconds(each.median_s("total")), lead, host]
                 for each, lead, host in device_rows(report)

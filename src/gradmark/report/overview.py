@@ -11,8 +11,8 @@ from gradmark.model.records import Measurement, Status, Winner
 from gradmark.report import units
 from gradmark.report.alerts import cause_of, commands_for, grouped, remedy_for, size_of, state_of
 from gradmark.report.contents import Report
-from gradmark.report.wording import host_time
-from gradmark.stats.ranking import across_devices
+from gradmark.report.wording import card_time
+from gradmark.stats.ranking import across_devices, least_busy
 
 ALL_WELL = "Nothing needs attention"
 _WORSE = {Kind.TIME: "slower", Kind.MEMORY: "more memory", Kind.ERROR: "less accurate"}
@@ -95,14 +95,26 @@ def winners_at_largest_size(report: Report) -> list[Winner]:
 
 
 def device_rows(report: Report) -> list[tuple[Measurement, str, str]]:
-    """The best on each device, its lead over the slowest device, and its host's time."""
+    """The best on each device, its lead over the slowest device, and what bounds it."""
     rows = []
     for slowest, *others in across_devices(report.winners):
         for each in (slowest, *others):
             lead = (slowest.median_s("total") or 0) / (each.median_s("total") or 1)
             text = f"{units.digits(lead)}× {slowest.case.device}" if each is not slowest else ""
-            rows.append((each, text, host_time(each)))
+            rows.append((each, text, card_time(each)))
     return rows
+
+
+def on_the_card(report: Report, winner: Winner) -> str:
+    """What bounds the winner, and who ranks first by device time if that is another."""
+    best = winner.measurement
+    if best.bound is None:
+        return ""
+    other = least_busy([each for each in report.measurements if each.point == best.point])
+    if not other or other.measurement is best or best.case.implementation in other.tied_with:
+        return card_time(best)
+    busy = units.seconds(other.measurement.median_s("device"))
+    return f"{card_time(best)}; {other.measurement.case.implementation} needs only {busy}"
 
 
 def lead_of(winner: Winner) -> str:

@@ -34,11 +34,13 @@ def verdict_text(row: Comparison) -> str:
     return f"{row.verdict} (could see {units.percent(row.detectable)} or more)"
 
 
-def host_time(measurement: Measurement) -> str:
-    if measurement.host_s is None:
+def card_time(measurement: Measurement) -> str:
+    """How long the card was busy, or else the host, and which of them bounds the total."""
+    if measurement.bound is None:
         return ""
-    seconds = units.seconds(measurement.host_s)
-    return f"{seconds}, launch-bound" if measurement.is_host_bound else seconds
+    busy = measurement.median_s("device")
+    who, seconds = ("host", measurement.host_s) if busy is None else ("device", busy)
+    return f"{who} {units.seconds(seconds)}, {measurement.bound}-bound"
 
 
 def tally_statuses(statuses: Iterable[Status], noun: str) -> str:

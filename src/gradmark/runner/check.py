@@ -29,6 +29,7 @@ from gradmark.runner.plan import Plan
 from gradmark.runner.progress import ProgressBar, ShareDone
 from gradmark.system.hardware import usable_cpus
 from gradmark.workers.cluster import JobFailure
+from gradmark.workers.parent.lasting import LASTING
 from gradmark.workers.parent.probing import run_probes
 from gradmark.workers.protocol import FOR_PROBES, MAX_GPU_WORKERS
 from gradmark.workers.requests import BeginProbes
@@ -98,6 +99,7 @@ class Checker:
     probes: Sequence[str]
 
     def review_all(self, targets: Sequence[Target]) -> Iterator[Review]:
+        LASTING.end_idle()  # the probes' own workers need their room on the card
         slots: queue.SimpleQueue[int] = queue.SimpleQueue()
         count = min(len(self.plan.fork_servers), len(usable_cpus()))
         if any(target.device != "cpu" for target in targets):

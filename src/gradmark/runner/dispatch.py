@@ -1,15 +1,17 @@
 """Does a task for each group of cases: here, or on the machines of a cluster."""
 
 import secrets
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import contextmanager
 from functools import partial
 
 from gradmark.config.settings import Settings
 from gradmark.model.case import Case
-from gradmark.model.devices import device_kind
+from gradmark.model.devices import card_of, is_card
 from gradmark.runner.plan import Plan
-from gradmark.runner.progress import Progress
+from gradmark.runner.progress import Progress, ShareDone
 from gradmark.runner.remote_tasks import RemoteTask, Result, Task, close_workspace
 from gradmark.workers.cluster import Cluster, Job, JobFailure
 
@@ -29,10 +31,13 @@ def connected(address: str | None, settings: Settings) -> Iterator[Cluster | Non
 def dispatch(
     task: Task[Result], plans: Sequence[Plan], groups: Sequence[Sequence[Case]], progress: Progress
 ) -> Iterator[tuple[Sequence[Case], Result | JobFailure]]:
-    """Each group with its result. From a cluster they come in any order."""
+    """Each group with its result. From a cluster or several cards they come in any order."""
     cluster, done = plans[0].cluster, 0
     if cluster is None:
-        for group in groups:
+        cards = {card_of(group[0].device) for group in groups if is_card(group[0].device)}
+        together = [x for x in groups if len(cards) > 1 and is_card(x[0].device)]
+        alone = [x for x in groups if len(cards) <= 1 or not is_card(x[0].device)]
+        for group in alone:
 
             def report(share: float, group: Sequence[Case] = group, done: int = done) -> None:
                 reached = share * len(group)
@@ -40,6 +45,10 @@ def dispatch(
 
             yield group, task(plans, group, report)
             done += len(group)
+        for group, found in _side_by_side(partial(task, plans), together):
+            done += len(group)
+            progress(group[0].point, done)
+            yield group, found
         return
     projects = tuple((plan.archive, plan.reviews) for plan in plans if plan.archive)
     # Drop the configured machine label, or all the cluster's machines would share one history.
@@ -47,7 +56,7 @@ def dispatch(
     jobs = [
         Job(
             RemoteTask(_SESSION, task, projects, settings, group),
-            device_kind(group[0].device) == "cuda",
+            is_card(group[0].device),
             plans[-1].placement.get(group[0].point),
         )
         for group in groups
@@ -56,3 +65,20 @@ def dispatch(
         done += len(groups[index])
         progress(groups[index][0].point, done)
         yield groups[index], result
+
+
+def _side_by_side(
+    task: Callable[[Sequence[Case], ShareDone], Result], groups: Sequence[Sequence[Case]]
+) -> Iterator[tuple[Sequence[Case], Result]]:
+    """Each card takes its own groups, one after another."""
+    lanes: dict[str, ThreadPoolExecutor] = defaultdict(lambda: ThreadPoolExecutor(1))
+    try:
+        pending = {
+            lanes[card_of(group[0].device)].submit(task, group, lambda share: None): group
+            for group in groups
+        }
+        for future in as_completed(pending):
+            yield pending[future], future.result()
+    finally:
+        for lane in lanes.values():
+            lane.shutdown(wait=False, cancel_futures=True)

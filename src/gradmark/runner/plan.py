@@ -11,6 +11,7 @@ from gradmark.config.settings import Settings
 from gradmark.config.suites import Suite, expand
 from gradmark.model.case import Case
 from gradmark.model.catalogue import Catalogue, OpFile
+from gradmark.model.devices import is_card
 from gradmark.model.environment import TIMING, Environment
 from gradmark.model.findings import REFERENCE, Review, review_key
 from gradmark.model.records import Measurement, Status, absent
@@ -19,10 +20,11 @@ from gradmark.project.sources import ProjectArchive, code_digest, pack
 from gradmark.system.caches import numba_cache
 from gradmark.system.hardware import has_glibc, memory_bytes, usable_cpus
 from gradmark.workers.cluster import Cluster
-from gradmark.workers.parent.case_runner import CaseRunner, WorkerCaseRunner
+from gradmark.workers.parent.case_runner import CaseRunner
 from gradmark.workers.parent.ceilings import Ceilings
 from gradmark.workers.parent.discovery import describe_machine_and_devices, discover
 from gradmark.workers.parent.fork_server_pool import ForkServerPool
+from gradmark.workers.parent.worker_runners import CardCaseRunner, WorkerCaseRunner
 from gradmark.workers.protocol import CaseSpec
 
 
@@ -139,9 +141,10 @@ class Plan:
         self, case: Case, saved_inputs: Path | None = None, point_folder: Path | None = None
     ) -> CaseRunner:
         spec = replace(self.case_spec(case), saved_inputs=saved_inputs, point_folder=point_folder)
-        return WorkerCaseRunner(
-            self.fork_servers, spec, self.settings.timeout, self.is_third_party(case), self.ceilings
-        )
+        given = self.fork_servers, spec, self.settings.timeout, self.is_third_party(case)
+        if is_card(case.device):
+            return CardCaseRunner(*given, self.ceilings, self.environment.gpu_memory_gib)
+        return WorkerCaseRunner(*given, self.ceilings)
 
 
 def prepare(

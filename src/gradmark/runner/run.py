@@ -73,5 +73,6 @@ def _time(runners: Sequence[CaseRunner], budget: float, report: ShareDone) -> No
             return
         share_of_budget = (time.monotonic() - start) / (budget * len(timed))
         report(min(rounds / 3, share_of_budget, 1))
-        if is_settled(timed, share_of_budget):
+        cheap_rounds = runners[0].cheap_rounds
+        if rounds == cheap_rounds if cheap_rounds else is_settled(timed, share_of_budget):
             return

@@ -34,15 +34,18 @@ class Estimate:
         return Interval(*map(math.exp, (self.centre, self.centre - width, self.centre + width)))
 
 
-def paired_log_ratio(new: ProcessSamples, old: ProcessSamples, phase: Phase) -> float:
+def paired_log_ratio(new: ProcessSamples, old: ProcessSamples, phase: Phase) -> float | None:
     """One pair's observation: the median ratio of adjacent turns, which ran under the same load."""
-    return statistics.median(
-        math.log(
-            max(statistics.median(new_turn.samples_ns(phase)), 1)
-            / max(statistics.median(old_turn.samples_ns(phase)), 1)
-        )
-        for new_turn, old_turn in zip(new.turns, old.turns, strict=False)
+    pairs = (
+        (ours.samples_ns(phase), theirs.samples_ns(phase))
+        for ours, theirs in zip(new.turns, old.turns, strict=False)
     )
+    ratios = [
+        math.log(max(statistics.median(ours), 1) / max(statistics.median(theirs), 1))
+        for ours, theirs in pairs
+        if ours and theirs
+    ]
+    return statistics.median(ratios) if ratios else None
 
 
 def estimate_mean(observations: Sequence[float]) -> Estimate:
@@ -65,7 +68,8 @@ def estimate_paired(
     new: Sequence[ProcessSamples], old: Sequence[ProcessSamples], phase: Phase
 ) -> Estimate:
     """New ÷ old, from processes that took turns, round by round."""
-    return estimate_mean([paired_log_ratio(*pair, phase) for pair in zip(new, old, strict=True)])
+    ratios = (paired_log_ratio(*pair, phase) for pair in zip(new, old, strict=True))
+    return estimate_mean([each for each in ratios if each is not None] or [0.0])
 
 
 def estimate_unpaired(new: Sequence[float], old: Sequence[float], drift: float) -> Estimate:

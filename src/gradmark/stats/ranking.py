@@ -5,8 +5,11 @@ from dataclasses import replace
 
 from gradmark.model.case import Case, by_point
 from gradmark.model.records import Measurement, Winner
+from gradmark.stats.intervals import estimate_paired
 
 MEMORY_MARGIN = 1.02
+# Stopping early biases intervals towards narrow ones. At this level, 95% still hold the truth.
+ALPHA = 0.025
 
 
 def winners(measurements: Sequence[Measurement]) -> dict[Case, Winner]:
@@ -36,6 +39,21 @@ def fastest(point: Sequence[Measurement]) -> Winner | None:
     best, lead = max(timed, key=lambda pair: pair[1].ratio)
     rivals = (each for each, speedup in timed if each is not best and speedup.high >= lead.low)
     return Winner(best, tuple(each.case.implementation for each in rivals))
+
+
+def least_busy(point: Sequence[Measurement]) -> Winner | None:
+    """The one that keeps a card busy for the shortest time, if all that were timed have that."""
+    timed = [each for each in point if each.speedup]
+    if not timed or any(each.median_s("device") is None for each in timed):
+        return None
+    best = min(timed, key=lambda each: each.median_s("device") or 0)
+    rivals = (
+        each.case.implementation
+        for each in timed
+        if each is not best
+        and estimate_paired(each.processes, best.processes, "device").interval(ALPHA).low <= 1
+    )
+    return Winner(best, tuple(rivals))
 
 
 def leanest(point: Sequence[Measurement]) -> Measurement | None:

@@ -6,11 +6,9 @@ from dataclasses import replace
 
 from gradmark.model.records import Interval, Measurement
 from gradmark.stats.intervals import estimate_mean, estimate_paired
-from gradmark.stats.ranking import fastest
+from gradmark.stats.ranking import ALPHA, fastest
 
 PRECISION = 0.02  # stop early once every interval is within this share of its centre
-# Stopping early biases intervals towards narrow ones. At this level, 95% still hold the truth.
-ALPHA = 0.025
 _FAR_OVER_BUDGET = 4
 _ROUGH_PRECISION = math.log(2)  # for a point that is too slow for a third round
 
@@ -36,7 +34,7 @@ def with_speedups(measurements: list[Measurement]) -> list[Measurement]:
 def is_precise(timed: Sequence[Measurement], precision: float = PRECISION) -> bool:
     baseline, *others = timed
     estimates = [estimate_paired(baseline.processes, each.processes, "total") for each in others]
-    alone = estimate_mean([math.log(each.median_s("total")) for each in baseline.processes])
+    alone = estimate_mean(list(map(math.log, baseline.observations_s("total"))))
     return all(estimate.half_width(ALPHA) <= precision for estimate in estimates or [alone])
 
 

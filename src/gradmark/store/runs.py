@@ -16,7 +16,7 @@ from gradmark.model.errors import GradmarkError, Warn
 from gradmark.model.records import Run, RunHeader
 from gradmark.store.damage import reading
 from gradmark.store.header_file import HEADER, read_header
-from gradmark.store.rows import OPTIONAL, SCHEMA, from_row
+from gradmark.store.rows import OPTIONAL, SAMPLES, SCHEMA, from_row
 
 JOURNAL = "journal.jsonl"
 MEASUREMENTS = "measurements.parquet"
@@ -62,7 +62,7 @@ class StoredRun:
         return pa.concat_tables(tables)
 
     def read(self, samples: bool = True) -> Run:
-        table = self.table([name for name in SCHEMA.names if samples or name != "samples"])
+        table = self.table([name for name in SCHEMA.names if samples or name not in SAMPLES])
         with reading(self.folder):
             found = map(from_row, table.to_pylist())
             return Run(

@@ -15,7 +15,7 @@ from gradmark import Op
 STEPS: dict[str, Callable[[Tensor], Tensor]] = {
     "overhead": torch.neg,
     "elementwise": torch.tanh,
-    "matmul": lambda x: x @ torch.eye(len(x), dtype=x.dtype),
+    "matmul": lambda x: x @ torch.eye(len(x), dtype=x.dtype, device=x.device),
     "softmax": lambda x: x.log_softmax(-1),
 }
 REPEATS = {"overhead": 100, "elementwise": 20, "matmul": 20, "softmax": 20}

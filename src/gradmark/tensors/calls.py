@@ -11,7 +11,7 @@ from torch.autograd.function import BackwardCFunction
 from gradmark.tensors.copies import copy_with_layout, is_about_writing_to_a_leaf
 from gradmark.tensors.cotangents import Cotangents
 from gradmark.tensors.inputs import Callee, Inputs
-from gradmark.tensors.leaves import have_equal_values
+from gradmark.tensors.leaves import have_equal_values, wait_for
 from gradmark.tensors.results import Results
 from gradmark.tensors.seeding import seed_everything
 
@@ -20,6 +20,10 @@ from gradmark.tensors.seeding import seed_everything
 class Evaluation:
     outputs: tuple[Tensor, ...]
     gradients: tuple[Tensor | None, ...]  # one for each differentiated leaf
+
+    def on_cpu(self) -> "Evaluation":
+        gradients = tuple(None if each is None else each.cpu() for each in self.gradients)
+        return Evaluation(tuple(each.cpu() for each in self.outputs), gradients)
 
 
 @dataclass(frozen=True)
@@ -93,8 +97,10 @@ def _call_forward(
 ) -> Call:
     versions = {i: leaves[i]._version for i in inputs.differentiated} if notes_writes else {}
     seed_forward(inputs)
+    wait_for(inputs.device)
     with torch.set_grad_enabled(not inputs.is_inference):
         results = inputs.apply(function, leaves)
+    wait_for(inputs.device)
     written = frozenset(i for i, version in versions.items() if leaves[i]._version != version)
     return Call(inputs, leaves, results, written)
 
@@ -124,7 +130,10 @@ def pull_back(
     if not pairs or not variables:
         return (None,) * len(variables)
     ends, seeds = zip(*pairs, strict=True)
-    return torch.autograd.grad(ends, variables, seeds, allow_unused=True, **options)
+    wait_for(ends[0].device)
+    gradients = torch.autograd.grad(ends, variables, seeds, allow_unused=True, **options)
+    wait_for(ends[0].device)
+    return gradients
 
 
 def fresh_cotangents(cotangents: Cotangents, outputs: Sequence[Tensor]) -> Cotangents:

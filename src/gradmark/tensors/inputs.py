@@ -46,6 +46,7 @@ class Inputs:
     shared: tuple[SharedMemory, ...] = ()
     cast_to: torch.dtype | None = None  # what `cast` was last given
     origin: "Inputs | None" = None  # for a reference's inputs: those that they stand for
+    oracle_device: torch.device = CPU  # where the reference is tried first
 
     @property
     def variables(self) -> list[Tensor]:
@@ -62,6 +63,11 @@ class Inputs:
     def cotangent_dtype(self) -> torch.dtype:
         """Values that are exact in it reach every backward unrounded."""
         return coarsest([self.dtype, self.coarsest_dtype])
+
+    @property
+    def oracle_devices(self) -> list[torch.device]:
+        """A reference may be written for a CPU alone, or for the case's device alone."""
+        return list(dict.fromkeys([self.oracle_device, CPU, self.device]))
 
     @property
     def is_mixed(self) -> bool:
@@ -165,10 +171,12 @@ class Inputs:
         )
         return replace(self, leaves=tuple(leaves), dtype=dtype, cast_to=dtype)
 
-    def for_reference(self, dtype: torch.dtype | None = torch.float64) -> "Inputs":
-        """The same values, contiguous and for the CPU. With None, in their own dtypes."""
+    def for_reference(
+        self, dtype: torch.dtype | None = torch.float64, device: torch.device = CPU
+    ) -> "Inputs":
+        """The same values, contiguous. With None, in their own dtypes."""
         dense = tuple(x.contiguous() if is_floating(x) else x for x in self.leaves)
-        plain = replace(self, leaves=dense, device=CPU, origin=self.origin or self)
+        plain = replace(self, leaves=dense, device=device, origin=self.origin or self)
         return replace(plain.cast(dtype), autocast=None) if dtype else plain
 
     def fresh(self, kept: Mapping[int, Any] | None = None) -> list[Any]:

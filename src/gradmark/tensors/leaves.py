@@ -77,8 +77,15 @@ def coarsest(dtypes: Iterable[torch.dtype | None]) -> torch.dtype:
     return max(floating, key=lambda each: torch.finfo(each).eps, default=torch.float64)
 
 
+def wait_for(device: torch.device) -> None:
+    """For all its streams, so that no check races with work that an op has left on one."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
 def have_equal_values(first: Tensor, second: Tensor) -> bool:
-    first, second = first.detach(), second.detach().to(first.device)
+    device = second.device if first.device == CPU else first.device  # a card is quicker
+    first, second = first.detach().to(device), second.detach().to(device)
     if first.shape != second.shape:
         return False
     return torch.equal(first, second) or bool(

@@ -46,9 +46,8 @@ def inputs_for(op: Op, case: Case, seed: int) -> Inputs:
     dtype, device = getattr(torch, case.dtype), torch.device(case.device)
     implementation = op.implementations[case.implementation]
     inputs = make_inputs(op, case.shape, case.params.values, dtype, device, seed, implementation)
-    return require_variables(
-        replace(inputs, is_inference=case.is_inference, autocast=autocast_of(case))
-    )
+    inputs = replace(inputs, is_inference=case.is_inference, autocast=autocast_of(case))
+    return require_variables(replace(inputs, oracle_device=device))
 
 
 def autocast_of(case: Case) -> torch.dtype | None:

@@ -31,6 +31,12 @@ def random_state_kept() -> Iterator[None]:
 
 
 def random_state() -> object:
-    """Differs once anything has been drawn on the CPU."""
+    """Differs once anything has been drawn."""
     _, keys, *position = np.random.get_state()
-    return torch.get_rng_state().numpy().tobytes(), random.getstate(), bytes(keys), position  # type: ignore[arg-type]
+    return torch_random_state(), random.getstate(), bytes(keys), position  # type: ignore[arg-type]
+
+
+def torch_random_state() -> bytes:
+    """On the CPU, and on the current card."""
+    on_card = [torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else []
+    return torch.cat([torch.get_rng_state(), *on_card]).numpy().tobytes()

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import ClassVar, Generic
 
 from gradmark.model.catalogue import OpEntry, OpFile
+from gradmark.model.comparisons import KnownLength
 from gradmark.model.environment import Environment
 from gradmark.model.findings import CaseCheck, Coverage, Finding, TrialName
 from gradmark.model.records import MemoryUse, Turn, Variation
@@ -53,7 +54,7 @@ class ListOps(Request[dict[str, OpEntry]]):
 
 @dataclass(frozen=True)
 class OpenCase(Request[None]):
-    """Comes before the requests that measure a case, from here to `RecordTraces`."""
+    """Comes before the requests that measure a case, from here to `CloseCase`."""
 
     activity, may_build = "loading", True
     spec: CaseSpec
@@ -101,6 +102,10 @@ class MeasureThroughput(Request[float]):
     dtype: str
 
 
+class TimeKnownLengths(Request[list[KnownLength]]):
+    activity = "kernels of known length were timed"
+
+
 class WarmUp(Request[None]):
     activity = "warming up"
 
@@ -122,6 +127,12 @@ class RecordTraces(Request[None]):
     activity = "being traced"
     folder: Path
     iterations: int
+
+
+class CloseCase(Request[None]):
+    """Frees its memory, so that the worker can open another case of the same implementation."""
+
+    activity = "its memory was freed"
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ class Ladder:
     def __init__(self, trial: Trial, max_cpu_s: float) -> None:
         self._trial, self._max_cpu_s = trial, max_cpu_s
         self._costs = [0.0]
+        self._leap = 8
 
     def climb(self, shapes: Iterable[Shape]) -> Iterator[Trial]:
         for shape in shapes:
@@ -27,13 +28,15 @@ class Ladder:
             trial = replace(self._trial, run=self._timed, shape=shape)
             self._costs.append(0.0)
             yield trial
-            if self._costs[-1] > max(limit, 8 * self._costs[-2]):
+            if self._costs[-1] > max(limit, self._leap * self._costs[-2]):
                 self._costs.append(0.0)
                 yield trial  # such a leap may have been a compilation
             if self._costs[-1] > limit:
                 return
 
     def _timed(self, inputs: Inputs) -> Fault | None:
+        if inputs.device.type != "cpu":
+            self._leap = 0  # Triton compiles for one size after another
         start = time.thread_time()
         try:
             return self._trial.run(inputs)

@@ -1,5 +1,6 @@
 """The reference's results for a large case, computed in little memory and once for a point."""
 
+import gc
 import pickle
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -33,6 +34,8 @@ class AnswerKey:
     outputs: Sequence[TrueTensor]
     gradients: Sequence[TrueTensor]
     flops: int
+    dtype: torch.dtype  # in which the reference ran, and where
+    device: torch.device
     # For half precision: cotangents that are correlated with the outputs, and their gradients.
     aligned_cotangents: Sequence[TrueTensor | None] = ()
     aligned_gradients: Sequence[TrueTensor] = ()
@@ -64,12 +67,7 @@ def answer_key(
         if stored_identity == identity:
             return stored  # type: ignore[no-any-return]
         stem = None
-    key = None
-    try:
-        key = _evaluate(function, inputs, seed, CPU, stem)
-    except Exception as error:  # the full check knows what else to try, and how to report it
-        if is_out_of_memory(error):
-            raise
+    key = _first_that_runs(function, inputs, seed, stem)
     if stem and (key is None or key.is_in_files):
         with suppress(OSError):
             stem.with_suffix(".part").write_bytes(pickle.dumps((identity, key)))
@@ -77,8 +75,37 @@ def answer_key(
     return key
 
 
+def _first_that_runs(
+    function: Callee, inputs: Inputs, seed: int, stem: Path | None
+) -> AnswerKey | None:
+    """float32 is 8,192 times as precise as float16, which is enough to judge half precision by."""
+    card, is_full = inputs.oracle_device, False
+    if card != CPU:
+        is_half = all(x.itemsize <= 2 for x in inputs.variables) or inputs.autocast
+        for dtype in (torch.float64, torch.float32) if is_half else (torch.float64,):
+            try:
+                return _evaluate(function, inputs, seed, dtype, card, stem)
+            except Exception as error:
+                if not (is_full := is_out_of_memory(error)):
+                    break
+            gc.collect()  # the exception's frames held its tensors
+    if is_full:  # what fills a card would take a CPU longer than the timeout
+        raise MemoryError
+    try:
+        return _evaluate(function, inputs, seed, torch.float64, CPU, stem)
+    except Exception as error:  # the full check knows what else to try, and how to report it
+        if is_out_of_memory(error):
+            raise
+    return None
+
+
 def _evaluate(
-    function: Callee, inputs: Inputs, seed: int, device: torch.device, stem: Path | None
+    function: Callee,
+    inputs: Inputs,
+    seed: int,
+    dtype: torch.dtype,
+    device: torch.device,
+    stem: Path | None,
 ) -> AnswerKey | None:
     paths = (stem and stem.with_suffix(f".{number}") for number in count())
     is_half = inputs.coarsest_dtype.itemsize <= 2
@@ -98,11 +125,11 @@ def _evaluate(
             ends, seeds = zip(*pairs, strict=True)
             pulled = torch.autograd.grad(ends, edges, seeds, not is_last, allow_unused=True)
         for gradient, variable in zip(pulled, inputs.variables, strict=True):
-            yield kept(torch.zeros(variable.shape) if gradient is None else gradient)
+            yield kept(torch.zeros(variable.shape, device=device) if gradient is None else gradient)
 
     counter = FlopCounter()
     with counter:
-        forward = _forward(function, inputs, device)
+        forward = _forward(function, inputs, dtype, device)
     if forward is None:
         return None
     results, edges = forward
@@ -117,7 +144,9 @@ def _evaluate(
     aligned = aligned_with(outputs, cotangents, inputs)
     with counter:
         gradients = list(kept_gradients(cotangents, aligned is None))
-    key = AnswerKey(results.names, results.unchecked, true_outputs, gradients, counter.total)
+    key = AnswerKey(
+        results.names, results.unchecked, true_outputs, gradients, counter.total, dtype, device
+    )
     del cotangents
     if aligned:
         key = replace(
@@ -129,14 +158,14 @@ def _evaluate(
 
 
 def _forward(
-    function: Callee, inputs: Inputs, device: torch.device
+    function: Callee, inputs: Inputs, dtype: torch.dtype, device: torch.device
 ) -> tuple[Results, list[Any]] | None:
     """With where the gradients arrive. A wide copy is no leaf, so it lives only if it is saved."""
     wide = replace(
         inputs,
         device=device,
-        dtype=torch.float64,
-        cast_to=torch.float64,
+        dtype=dtype,
+        cast_to=dtype,
         autocast=None,
         origin=inputs,
         writable=frozenset(),
@@ -147,11 +176,10 @@ def _forward(
         if not isinstance(leaf, Tensor):
             return leaf
         is_variable = position in inputs.differentiated and not inputs.is_inference
-        source = leaf.detach().requires_grad_(is_variable and position not in parameters)
-        dtype = torch.float64 if is_floating(leaf) else leaf.dtype
-        copy = source.to(
-            wide.device_of(position), dtype, copy=True, memory_format=torch.contiguous_format
-        )
+        source = leaf.detach().to(wide.device_of(position))  # while it is still narrow
+        source.requires_grad_(is_variable and position not in parameters)
+        own = dtype if is_floating(leaf) else leaf.dtype
+        copy = source.to(own, copy=True, memory_format=torch.contiguous_format)
         return torch.nn.Parameter(copy, is_variable) if position in parameters else copy
 
     with torch.set_grad_enabled(not inputs.is_inference):

@@ -84,14 +84,16 @@ def _require_same_form(
         if output.is_floating_point() != true.dtype.is_floating_point:
             raise Doubt(f"{name} is {output.dtype}, expected {true.dtype}", True)
         if output.is_floating_point() and output.dtype not in usual:
-            narrow = narrow or _narrow_dtypes(reference, inputs)
+            narrow = narrow or _narrow_dtypes(reference, inputs, key.device)
             if output.dtype != narrow[index]:
                 raise Doubt(f"{name} is {output.dtype}, expected {narrow[index]}")
 
 
-def _narrow_dtypes(reference: Callee, inputs: Inputs) -> list[torch.dtype]:
+def _narrow_dtypes(reference: Callee, inputs: Inputs, device: torch.device) -> list[torch.dtype]:
     try:
-        return [x.dtype for x in call_forward(reference, inputs.for_reference(None)).outputs]
+        return [
+            x.dtype for x in call_forward(reference, inputs.for_reference(None, device)).outputs
+        ]
     except Exception:
         raise Doubt("the reference does not show which dtypes the results should have") from None
 

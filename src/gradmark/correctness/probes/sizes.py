@@ -7,7 +7,7 @@ from functools import partial
 
 import torch
 
-from gradmark.correctness.checker.ladder import Ladder
+from gradmark.correctness.checker.ladder import MAX_ELEMENTS, Ladder
 from gradmark.correctness.checker.subject import NO_EXTRA_TOLERANCE, ExtraTolerance, Subject
 from gradmark.correctness.checker.trial import Fault, NoEvidenceError, Trial
 from gradmark.correctness.probes.layouts import judge_in_layouts, transposed
@@ -95,7 +95,9 @@ def _swept(subject: Subject) -> Iterator[Trial]:
         x for x in sorted(subject.swept, key=lambda x: math.prod(x[0])) if x[1] in subject.dtypes
     ]
     for shape, dtype in sizes:
-        if time.thread_time() - start > SWEPT_CPU_S:
+        # A size that is meant for a card could keep the reference busy on a CPU for minutes.
+        is_too_large = subject.usual.inputs.device.type != "cpu" and math.prod(shape) > MAX_ELEMENTS
+        if is_too_large or time.thread_time() - start > SWEPT_CPU_S:
             text = (
                 f"the suites' sizes from {shape_text(shape)} {dtype_name(dtype)} up were left out"
             )

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 
-from gradmark.measure.clocks.host import seconds_of, time_on_host
+from gradmark.measure.host_clock import seconds_of, time_on_host
 from gradmark.measure.memory.heap import count_heap
-from gradmark.measure.passes import Passes, Prepare, Sample
+from gradmark.measure.passes import Passes, Prepare, Sample, Sampler, sample_briefly
 from gradmark.model.environment import Facts
-from gradmark.model.records import MemoryUse
+from gradmark.model.records import MemoryUse, Turn
 
 
 class Cpu:
@@ -29,6 +29,12 @@ class Cpu:
 
     def time(self, passes: Passes) -> Sample:
         return time_on_host(passes)
+
+    def take_turn(self, sampler: Sampler) -> Turn:
+        return sample_briefly(sampler)
+
+    def release(self) -> None:
+        pass
 
     def time_kernel(self, kernel: Callable[[], object]) -> float:
         return seconds_of(kernel, self.synchronize)

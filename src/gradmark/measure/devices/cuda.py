@@ -1,25 +1,22 @@
-"""A CUDA card: events on the current stream, and the caching allocator's counts."""
+"""A CUDA card. Its clocks and counts are in `measure/cards/`."""
 
 import subprocess
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from gradmark.measure.clocks.cuda_events import EventClock
-from gradmark.measure.clocks.host import seconds_of
+from gradmark.measure.cards.driver import CudaDriver
+from gradmark.measure.cards.instruments import Instruments
+from gradmark.measure.cards.nvml import Nvml
 from gradmark.measure.devices.other import absence
-from gradmark.measure.memory.cuda_allocator import AllocatorCounter
-from gradmark.measure.passes import Passes, Prepare, Sample
 from gradmark.model.environment import Facts
-from gradmark.model.records import MemoryUse
 
 
-class Cuda:
+class Cuda(Instruments):
     def __init__(self, cuda: Any, index: int | None, flush_l2: bool) -> None:
         """`cuda` is `torch.cuda`."""
+        super().__init__(CudaDriver(), self._nvml, flush_l2)
         self._cuda, self._index = cuda, index
-        self._clock = EventClock(cuda, index, flush_l2)
 
     def skip_reason(self) -> str | None:
         if reason := absence(self._cuda, "cuda", self._index):
@@ -35,6 +32,7 @@ class Cuda:
         return {
             "gpu": ", ".join(card.name for card in cards),
             "gpu_capability": ", ".join(f"{card.major}.{card.minor}" for card in cards),
+            "gpu_memory": f"{min(card.total_memory for card in cards) / 2**30:.0f} GiB",
             "gpu_driver": _driver_version(),
             "cuda": torch.version.cuda or "unknown",
             **self.backend_flags(),
@@ -47,20 +45,16 @@ class Cuda:
         return {name: str(each.fp32_precision == "tf32").lower() for name, each in users.items()}
 
     def select(self) -> None:
+        self._cuda.init()  # or the first draw on the card would come before its seed
         if self._index is not None:
             self._cuda.set_device(self._index)
 
-    def synchronize(self) -> None:
-        self._cuda.synchronize(self._index)
+    def release(self) -> None:
+        self.synchronize()
+        self._cuda.empty_cache()
 
-    def time(self, passes: Passes) -> Sample:
-        return self._clock.time(passes)
-
-    def time_kernel(self, kernel: Callable[[], object]) -> float:
-        return seconds_of(kernel, self.synchronize)
-
-    def count_memory(self, prepare: Prepare) -> MemoryUse:
-        return AllocatorCounter(self._cuda, self._index).count_memory(prepare)
+    def _nvml(self) -> Nvml:
+        return Nvml(str(self._cuda.get_device_properties(self._cuda.current_device()).uuid))
 
 
 def _driver_version() -> str:

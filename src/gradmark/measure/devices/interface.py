@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from gradmark.measure.passes import Passes, Prepare, Sample
+from gradmark.measure.passes import Passes, Prepare, Sample, Sampler
 from gradmark.model.environment import Facts
-from gradmark.model.records import MemoryUse
+from gradmark.model.records import MemoryUse, Turn
 
 
 class Device(Protocol):
@@ -27,6 +27,11 @@ class Device(Protocol):
         """Wait for queued work, and raise what went wrong in it."""
 
     def time(self, passes: Passes) -> Sample: ...
+
+    def take_turn(self, sampler: Sampler) -> Turn: ...
+
+    def release(self) -> None:
+        """Give back the memory that its allocator has cached."""
 
     def time_kernel(self, kernel: Callable[[], object]) -> float:
         """The seconds of one call that launches a single kernel."""

@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
-from gradmark.measure.clocks.host import seconds_of, time_synchronized
-from gradmark.measure.passes import Passes, Prepare, Sample
+from gradmark.measure.host_clock import seconds_of, time_synchronized
+from gradmark.measure.passes import Passes, Prepare, Sample, Sampler, sample_briefly
 from gradmark.model.environment import Facts
+from gradmark.model.records import Turn
 
 
 def absence(backend: Any, kind: str, index: int | None) -> str | None:
@@ -42,6 +43,12 @@ class HostTimed:
 
     def time(self, passes: Passes) -> Sample:
         return time_synchronized(passes, self.synchronize)
+
+    def take_turn(self, sampler: Sampler) -> Turn:
+        return sample_briefly(sampler)
+
+    def release(self) -> None:
+        pass
 
     def time_kernel(self, kernel: Callable[[], object]) -> float:
         return seconds_of(kernel, self.synchronize)

@@ -1,1 +1,1 @@
-"""Counts of peak and saved bytes, one file for each allocator."""
+"""Peak and saved bytes of a process's heap."""

@@ -56,6 +56,8 @@ def to_html(report: Report) -> str:
     scripts = [assets / "plotting.js", *(files(__package__) / f"views/{x}.js" for x in VIEWS)]
     headline = overview.headline(report, found)
     ops = dict.fromkeys(each.case.op for each in report.measurements)
+    has_cards = any(each.bound for each in report.measurements)
+    times = [name for name in TIMES if has_cards or name != "device_s"]
     changed: list[Comparison] = []
     quiet: list[Comparison] = []
     for rows in by_case(report.notes.comparisons).values():
@@ -72,9 +74,9 @@ def to_html(report: Report) -> str:
         machines=report.machines if len({*report.machines.values()}) > 1 else {},
         tally=wording.tally_statuses((each.status for each in report.measurements), "case"),
         changed=changed,
-        before_speedup=list(TIMES),
+        before_speedup=times,
         after_speedup=_AFTER_SPEEDUP,
-        headings=[*map(_heading, TIMES), "speedup", *map(_heading, _AFTER_SPEEDUP)],
+        headings=[*map(_heading, times), "speedup", *map(_heading, _AFTER_SPEEDUP)],
         unchanged=quiet,
         ops=[_section(report, name) for name in ops],
         tracked={track.case for track in report.tracks},
@@ -86,6 +88,7 @@ def to_html(report: Report) -> str:
         units=units,
         words=wording,
         lead_of=overview.lead_of,
+        on_the_card=overview.on_the_card,
         anchor_of=anchor_of,
         span_of=_span_of,
     )

@@ -7,8 +7,8 @@ from gradmark.model.records import PHASES, Measurement, Status
 from gradmark.model.roofline import IMPLAUSIBLE
 from gradmark.report import units
 from gradmark.report.terminal.console import Cell, aligned, indent, say
-from gradmark.report.wording import host_time
-from gradmark.stats.ranking import fastest, leanest
+from gradmark.report.wording import card_time
+from gradmark.stats.ranking import fastest, leanest, least_busy
 
 _HEADINGS = (
     "",
@@ -59,7 +59,7 @@ def _row(measurement: Measurement, group: Sequence[Measurement]) -> list[Cell]:
     else:
         speedup = "baseline" if name == measurement.baseline else units.speedup(measurement.speedup)
     status, style = status_cell(measurement.status)
-    host = [f"host {host_time(measurement)}"] if measurement.host_s else []
+    host = [card_time(measurement)] if measurement.bound else []
     return [
         name + (" (peer)" if measurement.third_party else ""),
         *(units.seconds(measurement.median_s(phase)) for phase in PHASES),
@@ -83,10 +83,13 @@ def _efficiency(measurement: Measurement) -> Cell:
 
 def _distinctions(measurement: Measurement, group: Sequence[Measurement]) -> list[str]:
     """Fastest and leanest, each only where it is clear of every other correct implementation."""
-    winner = fastest(group) if sum(each.speedup is not None for each in group) > 1 else None
-    labels = []
-    if winner is not None and winner.measurement is measurement and not winner.tied_with:
-        labels.append("fastest")
+    winners = {"fastest": fastest(group), "least device time": least_busy(group)}
+    labels = [
+        label
+        for label, winner in winners.items()
+        if winner and winner.measurement is measurement and not winner.tied_with
+        if sum(each.speedup is not None for each in group) > 1
+    ]
     if leanest(group) is measurement:
         labels.append("leanest")
     return labels

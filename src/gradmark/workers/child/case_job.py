@@ -1,9 +1,10 @@
 """Sets a worker up for one case: its threads, CPUs, allocator and memory limit."""
 
+import gc
 import os
 import random
 import sys
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from threadpoolctl import threadpool_limits
@@ -21,20 +22,42 @@ from gradmark.workers.child.case_steps import CaseSteps
 from gradmark.workers.protocol import CaseError, CaseSpec, Inspection
 
 
-class CaseJob(CaseSteps):
-    """A case in a process of its own, which it may pin and limit."""
+@dataclass(frozen=True)
+class Loaded:
+    """What a worker does once, however many cases of one implementation it then opens."""
 
-    def __init__(self, spec: CaseSpec, is_timed: bool = True) -> None:
-        if not is_timed:  # it is spared the page faults, which take most of a large check's time
-            os.environ["THP_MEM_ALLOC_ENABLE"] = "1"
-            spec = replace(spec, pin_allocator=False)
-        self._spec = spec
+    op: Op
+    is_pinned: bool
+    changed_switches: list[str] = field(default_factory=list)  # by importing or loading
+
+
+def load(spec: CaseSpec, is_timed: bool) -> Loaded:
+    if not is_timed:  # it is spared the page faults, which take most of a large check's time
+        os.environ["THP_MEM_ALLOC_ENABLE"] = "1"
+    # On a card the host's heap only stages inputs, and a worker that lasts must give those back.
+    is_pinned = spec.pin_allocator and is_timed and spec.case.device == "cpu"
+    changes: list[str] = []
+    with switches_restored(changes, "importing its file"):
+        op = enter(replace(spec, pin_allocator=is_pinned), spec.case.threads)
+    return Loaded(op, is_pinned, changes)
+
+
+def forget_shapes() -> None:
+    """torch.compile would make a second shape's kernel dynamic, and give up at the ninth."""
+    if "torch._dynamo" in sys.modules:
+        torch.compiler.reset()
+    gc.collect()
+
+
+class CaseJob(CaseSteps):
+    """A case in a worker, which it may pin and limit."""
+
+    def __init__(self, spec: CaseSpec, loaded: Loaded) -> None:
+        self._spec, self._is_pinned = spec, loaded.is_pinned
         case = spec.case
-        on_import: list[str] = []
-        with switches_restored(on_import, "importing its file"):
-            op = enter(spec, case.threads)
-        super().__init__(op, case, spec.seed, spec.flush_l2)
-        self._changed_switches[:0] = on_import
+        super().__init__(loaded.op, case, spec.seed, spec.flush_l2)
+        loaded.changed_switches.extend(self._changed_switches)
+        self._changed_switches = list(dict.fromkeys(loaded.changed_switches))
         self._memory_limit, self._point_folder = spec.memory_limit, spec.point_folder
         set_threads(case.threads)  # again, in case importing the op changed them
         if case.device == "cpu":  # a driver's mappings might count against the limit
@@ -42,10 +65,10 @@ class CaseJob(CaseSteps):
             grow_heap(spec.heap_bytes)
 
     def first_call(self, round_number: int, variation: Variation = Variation.RESCALED) -> float:
-        pin_cpus(self.case.threads)
-        if (
-            self.case.threads > 1
-        ):  # OpenBLAS was loaded with one, and its new threads are pinned too
+        if self.case.device == "cpu":  # a card needs threads for backward and for its driver
+            pin_cpus(self.case.threads)
+        # OpenBLAS was loaded with one thread, and its new ones are pinned too.
+        if self.case.threads > 1:
             threadpool_limits(self.case.threads, "blas")
         self._padding = _shift_heap(round_number)
         return super().first_call(round_number, variation)
@@ -57,7 +80,7 @@ class CaseJob(CaseSteps):
         return super().inspect(with_digest)
 
     def warm_up(self) -> None:
-        self.workload.warm_up(self._spec.pin_allocator and self.case.device == "cpu")
+        self.workload.warm_up(self._is_pinned)
 
     def _make_inputs(self) -> Inputs:
         inputs, saved = super()._make_inputs(), self._spec.saved_inputs

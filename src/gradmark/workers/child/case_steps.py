@@ -19,6 +19,7 @@ from gradmark.model.errors import UnavailableError, describe_exception
 from gradmark.model.findings import CaseCheck
 from gradmark.model.op import Op
 from gradmark.model.records import MemoryUse, Status, Turn, Variation
+from gradmark.model.roofline import TF32
 from gradmark.system.hardware import memory_bytes
 from gradmark.tensors.inputs import Callee, Inputs
 from gradmark.tensors.making import bind_params, inputs_for
@@ -75,6 +76,7 @@ class CaseSteps:
             return Inspection(check, self.device.backend_flags(), task=task)
         with _errors_attributed_to("the reference"):
             work = work_of(self._op, self.case, self._inputs, seen.evaluation, self._judge.flops)
+        work = replace(work, dtype=TF32) if check.uses_tf32 else work
         del seen
         variation = self.workload.choose_variation()
         flags = self.device.backend_flags()

@@ -1,5 +1,6 @@
 """A worker's side of `gradmark check`."""
 
+import os
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,6 +18,7 @@ from gradmark.model.records import Status
 from gradmark.model.shapes import Shape
 from gradmark.system.processes import limit_memory
 from gradmark.tensors.making import autocast_of
+from gradmark.tensors.tf32 import OFF_IN_ENVIRONMENT
 from gradmark.workers.child.case_job import enter
 from gradmark.workers.protocol import CaseError, CaseSpec
 
@@ -24,6 +26,7 @@ from gradmark.workers.protocol import CaseError, CaseSpec
 class CheckJob:
     def __init__(self, spec: CaseSpec) -> None:
         self._spec = spec
+        os.environ.update(OFF_IN_ENVIRONMENT)
         # Two threads are the most that a probe asks for.
         self._op = enter(replace(spec, pin_allocator=True), threads=2)
         torch.set_num_threads(1)

@@ -3,17 +3,19 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from gradmark.measure.cards.instruments import Instruments
 from gradmark.measure.ceilings import measure_bandwidth, measure_throughput
 from gradmark.measure.devices import describe_machine, device_for
 from gradmark.measure.tracing import record_traces
 from gradmark.model.catalogue import OpEntry
+from gradmark.model.comparisons import KnownLength
 from gradmark.model.environment import Environment
 from gradmark.model.findings import CaseCheck, Coverage, Finding, TrialName
 from gradmark.model.records import MemoryUse, Turn
 from gradmark.project.isolation import imports_from_elsewhere
 from gradmark.project.registry import Scanner
 from gradmark.workers import requests
-from gradmark.workers.child.case_job import CaseJob
+from gradmark.workers.child.case_job import CaseJob, Loaded, forget_shapes, load
 from gradmark.workers.child.case_steps import CaseSteps
 from gradmark.workers.protocol import Inspection, Result
 
@@ -25,6 +27,7 @@ class WorkerState:
     """What the `Open...` requests have set up."""
 
     scanner: Scanner
+    loaded: Loaded | None = None
     case: CaseSteps
     check: "CheckJob"
 
@@ -77,7 +80,24 @@ def _list_ops(state: WorkerState, request: requests.ListOps) -> dict[str, OpEntr
 
 @_handles(requests.OpenCase)
 def _open_case(state: WorkerState, request: requests.OpenCase) -> None:
-    state.case = CaseJob(request.spec, request.is_timed)
+    state.loaded = state.loaded or load(request.spec, request.is_timed)
+    state.case = CaseJob(request.spec, state.loaded)
+
+
+@_handles(requests.CloseCase)
+def _close_case(state: WorkerState, request: requests.CloseCase) -> None:
+    device = state.case.device
+    del state.case
+    forget_shapes()
+    device.release()
+
+
+@_handles(requests.TimeKnownLengths)
+def _time_known_lengths(
+    state: WorkerState, request: requests.TimeKnownLengths
+) -> list[KnownLength]:
+    assert isinstance(state.case.device, Instruments)
+    return state.case.device.time_known_lengths()
 
 
 @_handles(requests.PrepareCheck)

@@ -1,29 +1,28 @@
 """One case while it is measured: its inspection, then a timing process in each round."""
 
-import statistics
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from gradmark.model.case import Case
 from gradmark.model.environment import Facts
-from gradmark.model.errors import is_out_of_memory
 from gradmark.model.findings import CaseCheck
 from gradmark.model.records import Measurement, ProcessSamples, Status, Turn, Variation
 from gradmark.model.roofline import IMPLAUSIBLE, Work
 from gradmark.workers import requests
+from gradmark.workers.parent.card_figures import with_card_figures
 from gradmark.workers.parent.ceilings import Ceilings
-from gradmark.workers.parent.fork_server_pool import ForkServerPool
-from gradmark.workers.parent.worker import Worker
-from gradmark.workers.protocol import CaseError, CaseSpec, Result, TaskDigest
+from gradmark.workers.protocol import CaseError, Result, TaskDigest
 
 
 class CaseRunner(ABC):
     """Measures one case. After a failure, `measurement` has the reason and steps do nothing."""
+
+    cheap_rounds: ClassVar[int | None] = None  # after which each costs a new context on a card
 
     def __init__(self, case: Case, third_party: bool, ceilings: Ceilings | None = None) -> None:
         """Without `ceilings` it gets no efficiency."""
@@ -31,6 +30,7 @@ class CaseRunner(ABC):
         self.backend_flags: Facts = {}  # of its device, once the op has run
         self.task: TaskDigest | None = None
         self._turns: list[Turn] = []
+        self._others_seen: list[int] = []  # processes on its card, in each turn
         self._first_call_s = 0.0
         self._ceilings = ceilings
         self._variation = Variation.RESCALED
@@ -100,8 +100,10 @@ class CaseRunner(ABC):
         """Returns the seconds that its samples cover."""
         if self.is_running:
             with self._recording_failure():
-                self._turns.append(self._call(requests.TakeTurn()))
-                return sum(self._turns[-1].samples_ns("total")) / 1e9
+                self._turns.append(turn := self._call(requests.TakeTurn()))
+                if turn.conditions:
+                    self._others_seen.append(turn.conditions.processes - self._own_processes())
+                return sum(turn.samples_ns("total")) / 1e9
         return 0.0
 
     def recheck(self) -> None:
@@ -117,9 +119,7 @@ class CaseRunner(ABC):
         if self.is_running:
             process = ProcessSamples(tuple(self._turns), self._first_call_s)
             self._update(processes=(*self.measurement.processes, process))
-            turns = (turn for each in self.measurement.processes for turn in each.turns)
-            if host_ns := [each for turn in turns for each in turn.host_ns]:
-                self._update(host_s=statistics.median(host_ns) / 1e9)
+            self.measurement = with_card_figures(self.measurement, self._others_seen)
 
     def flag_if_implausible(self) -> None:
         efficiency = self.measurement.efficiency
@@ -133,6 +133,10 @@ class CaseRunner(ABC):
     def forget_timings(self) -> None:
         self._update(processes=())
 
+    def _own_processes(self) -> int:
+        """How many of gradmark's have a context on its card."""
+        return 1
+
     def _take_verdict(self, check: CaseCheck) -> None:
         if not check.status.is_correct:
             self._take_figures(check)
@@ -142,7 +146,8 @@ class CaseRunner(ABC):
             self.measurement = self.measurement.noting(reason, check.status)
 
     def _take_figures(self, check: CaseCheck) -> None:
-        self._update(value_error=check.value_error, grad_error=check.grad_error, power=check.power)
+        self._update(value_error=check.value_error, grad_error=check.grad_error)
+        self._update(power=check.power, oracle=check.oracle)
 
     def _take_work(self, work: Work) -> None:
         self._update(traffic_bytes=work.traffic_bytes, flops=work.flops)
@@ -166,51 +171,3 @@ class CaseRunner(ABC):
             reason = self._reason_to_store(error.reason)
             self._update(status=error.status, reason=reason, processes=(), host_s=None)
             self.close()
-
-
-class WorkerCaseRunner(CaseRunner):
-    """Each round is a new worker, so a crash or a broken CUDA context affects no other case."""
-
-    def __init__(
-        self,
-        fork_servers: ForkServerPool,
-        spec: CaseSpec,
-        timeout: float,
-        third_party: bool,
-        ceilings: Ceilings | None = None,
-    ) -> None:
-        super().__init__(spec.case, third_party, ceilings)
-        self._fork_servers, self._spec, self._timeout = fork_servers, spec, timeout
-        self._worker: Worker | None = None
-
-    def wait_until_idle(self) -> None:
-        self._fork_servers.wait_until_idle()
-
-    def close(self) -> None:
-        if self._worker:
-            self._worker.dismiss()
-        self._worker = None
-
-    def _open(self, round_number: int | None) -> None:
-        self._worker = Worker(self._fork_servers, round_number or 0)
-        spec = replace(self._spec, heap_bytes=self._heap_bytes)
-        self._call(requests.OpenCase(spec, is_timed=round_number is not None))
-
-    @property
-    def _heap_bytes(self) -> int:
-        """The arguments twice, the cotangents and the peak. Declared traffic may be anything."""
-        peak = self.measurement.peak_bytes or 0
-        return peak + min((self.measurement.traffic_bytes or 0) * 3 // 4, 2 * peak)
-
-    def _call(self, request: requests.Request[Result]) -> Result:
-        assert self._worker is not None
-        result = self._worker.call(request, self._timeout)
-        if isinstance(request, requests.Inspect):
-            self._fork_servers.preload_for_later_rounds()
-        return result
-
-    def _reason_to_store(self, reason: str) -> str:
-        if self._spec.case.device == "cpu" and is_out_of_memory(reason):
-            limit = self._spec.memory_limit / 1e9
-            reason = f"out of memory, with a memory limit of {limit:.3g} GB: {reason}"
-        return self._spec.project.scrubbed(reason)

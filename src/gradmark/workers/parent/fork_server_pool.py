@@ -5,12 +5,13 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable, Mapping
+import threading
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import send_handle
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 import threadpoolctl
 
@@ -29,6 +30,8 @@ from gradmark.workers.fork_requests import (
 )
 
 Reply = TypeVar("Reply", bound=ForkReply)
+Arguments = ParamSpec("Arguments")
+Returned = TypeVar("Returned")
 _BOOTSTRAP = Path(__file__).parents[1] / "child" / "bootstrap.py"
 # Thread pools that start at import would not survive a fork. Workers set their own counts.
 _ENVIRONMENT = {
@@ -43,13 +46,29 @@ _ENVIRONMENT = {
 }
 
 
+def _one_at_a_time(
+    method: Callable[Concatenate["ForkServer", Arguments], Returned],
+) -> Callable[Concatenate["ForkServer", Arguments], Returned]:
+    """Each card of a sweep has a thread of its own."""
+
+    def locked(
+        server: "ForkServer", /, *args: Arguments.args, **kwargs: Arguments.kwargs
+    ) -> Returned:
+        with server.lock:
+            return method(server, *args, **kwargs)
+
+    return locked
+
+
 class ForkServer:
     """One fork server. It starts in the background, and again if it dies."""
 
     def __init__(self, python: str, environment: Mapping[str, str]) -> None:
         self._python, self._environment = python, environment
+        self.lock = threading.RLock()
         self._start()
 
+    @_one_at_a_time
     def fork(self, channel: int, errors: int) -> int:
         """Start a worker on these descriptors, and return its process id."""
         if self._is_closed:  # a thread that outlives an interrupt must not start it again
@@ -66,6 +85,7 @@ class ForkServer:
         except (EOFError, OSError):
             raise self._death() from None
 
+    @_one_at_a_time
     def reap(self, pid: int) -> int | None:
         """The worker's exit code, negative for a signal; None if the server has gone too."""
         try:
@@ -77,10 +97,12 @@ class ForkServer:
             self._process.wait()
             return None
 
+    @_one_at_a_time
     def forget(self, pid: int) -> None:
         with suppress(OSError):
             self._connection.send(Forget(pid))
 
+    @_one_at_a_time
     def preload(self, modules: Iterable[str]) -> None:
         if new := [module for module in modules if module not in self._preloaded]:
             self._preloaded.update(new)
@@ -88,6 +110,7 @@ class ForkServer:
                 self._connection.send(Preload(tuple(new)))
                 self._pending_replies += 1
 
+    @_one_at_a_time
     def wait_until_idle(self) -> None:
         try:
             while self._pending_replies:
@@ -180,7 +203,7 @@ class ForkServerPool:
     def wait_until_idle(self) -> None:
         """Load what workers have asked for, and wait: no server may be busy during timing."""
         for member in self._members:
-            member.preload(self._wanted)
+            member.preload(list(self._wanted))
         for member in self._members:
             member.wait_until_idle()
 

@@ -39,7 +39,9 @@ def run_probes(
                     probed.findings += coverage.caveats
                     probed.power = coverage.power
                 limit = max(MIN_TRIAL_TIMEOUT, TRIAL_TIMEOUT_IN_FIRST_CALLS * first_call_s)
-                limit = timeout if "compile" in begin.probes else min(timeout, limit)
+                # On a card, each new shape or dtype may be compiled and tuned afresh.
+                may_compile = "compile" in begin.probes or spec.case.device != "cpu"
+                limit = timeout if may_compile else min(timeout, limit)
                 while trial := worker.call(requests.NextTrial(), max(timeout, MIN_BUILD_TIMEOUT)):
                     probe, where = trial.probe, f"On {trial.description}: "
                     probed.probes_run.add(probe)

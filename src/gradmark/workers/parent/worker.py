@@ -66,6 +66,11 @@ class Worker:
             raise reply.result
         return reply.result
 
+    @property
+    def is_alive(self) -> bool:
+        """An idle worker sends nothing, so there is something to read only once it has died."""
+        return not self._connection.closed and not self._connection.poll()
+
     def close(self) -> None:
         if self._kill():
             self._exit_code = self._fork_server.reap(self._pid)

@@ -1,0 +1,1 @@
+"""Measuring on a GPU. `driver.py` and `nvml.py` hold every call into CUDA; the rest is logic."""

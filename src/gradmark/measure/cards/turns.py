@@ -1,0 +1,88 @@
+"""A turn on a card: samples by both clocks, less those that were throttled."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import TypeVar
+
+from gradmark.measure.cards.busy_clock import BusyClock
+from gradmark.measure.cards.interface import Driver
+from gradmark.measure.cards.throttling import ThrottleWatch
+from gradmark.measure.passes import Passes, Sampler, turn_of
+from gradmark.model.cards import CardState, Conditions
+from gradmark.model.records import Turn
+
+Value = TypeVar("Value")
+TURN_NS = 3_000_000  # for each clock
+MAX_SAMPLES = 8
+MAX_ATTEMPTS = 3  # at a turn's samples, while all are throttled or the trace is not whole
+NO_PROFILER = "device time was not measured, since torch's profiler sees no kernels here"
+NO_TRACE = "device time is missing from some turns, whose traces were not whole"
+
+
+class CardTurn:
+    def __init__(
+        self,
+        driver: Driver,
+        clock: BusyClock,
+        watch: ThrottleWatch | None,
+        flush_l2: bool,
+        sampler: Sampler,
+    ) -> None:
+        self._driver, self._clock, self._watch = driver, clock, watch
+        self._flush_l2, self._sampler = flush_l2, sampler
+        self._count = max(min(TURN_NS // max(sampler.iteration_ns, 1), MAX_SAMPLES), 1)
+        self._states: list[CardState] = []
+        self._dropped, self._is_throttled = 0, False
+
+    def take(self) -> Turn:
+        if self._count > 1:
+            self._sampler.time_iteration()  # the card has to change to this process's context
+        samples = self._unthrottled(
+            lambda: [(self._sampler.time_iteration(), self._read()) for _ in range(self._count)]
+        )
+        device_ns = self._unthrottled(self._traced) if self._clock.is_available else []
+        caveat = NO_TRACE if self._clock.is_available else NO_PROFILER
+        conditions = Conditions(
+            tuple(self._states),
+            self._dropped,
+            self._is_throttled,
+            self._watch.monitor.process_count() if self._watch else 0,
+            sum(each.left_running_ns > 0 for each in samples) / len(samples),
+            None if device_ns else caveat,
+        )
+        return replace(turn_of(samples), device_ns=tuple(device_ns), conditions=conditions)
+
+    def _traced(self) -> list[tuple[int, bool]]:
+        verdicts = []
+        with self._clock.timing() as (time, times_ns):
+            for _ in range(self._count):
+                passes = self._sampler.prepare()
+                if self._flush_l2:
+                    self._driver.flush_l2()
+                time(partial(_run, passes))
+                verdicts.append(self._read())
+        return list(zip(times_ns, verdicts, strict=False))
+
+    def _unthrottled(self, attempt: Callable[[], list[tuple[Value, bool]]]) -> list[Value]:
+        """An attempt gives values, and for each whether the card was throttled."""
+        for number in range(1, MAX_ATTEMPTS + 1):
+            found = attempt()
+            kept = [value for value, is_throttled in found if not is_throttled]
+            if not kept and number == MAX_ATTEMPTS:
+                self._is_throttled |= bool(found)
+                break
+            self._dropped += len(found) - len(kept)
+            if kept:
+                return kept
+        return [value for value, _ in found]
+
+    def _read(self) -> bool:
+        if self._watch is None:
+            return False
+        self._states.append(self._watch.read())
+        return self._states[-1].is_throttled
+
+
+def _run(passes: Passes) -> None:
+    passes.backward(passes.forward())

@@ -1,1 +1,0 @@
-"""Clocks, which time one forward and one backward. Each device picks its own."""

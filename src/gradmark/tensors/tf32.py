@@ -1,0 +1,37 @@
+"""Torch's switches for TF32, which rounds the factors of float32 products to 11 bits on a card."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import torch
+
+# For a process that has not yet used a card: these reach cuBLAS, cuDNN and Triton's `tl.dot`.
+OFF_IN_ENVIRONMENT = {"NVIDIA_TF32_OVERRIDE": "0", "TRITON_F32_DEFAULT": "ieee"}
+
+
+def is_tf32_allowed() -> bool:
+    return any(each.fp32_precision == "tf32" for each in _users())
+
+
+@contextmanager
+def tf32(is_allowed: bool) -> Iterator[None]:
+    """Torch has older switches for the same thing, and raises if it finds the two at odds."""
+    backends: Any = torch.backends
+    with ExitStack() as stack:
+        for each in (*_users(), backends.mkldnn.matmul):
+            stack.callback(setattr, each, "fp32_precision", each.fp32_precision)
+        with suppress(RuntimeError):  # they are at odds already
+            stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            torch.set_float32_matmul_precision("high" if is_allowed else "highest")
+        with suppress(RuntimeError):
+            stack.callback(setattr, backends.cudnn, "allow_tf32", backends.cudnn.allow_tf32)
+            backends.cudnn.allow_tf32 = is_allowed
+        for each in _users():
+            each.fp32_precision = "tf32" if is_allowed else "ieee"
+        yield
+
+
+def _users() -> list[Any]:
+    backends: Any = torch.backends
+    return [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
