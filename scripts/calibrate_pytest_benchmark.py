@@ -11,7 +11,9 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-from gradmark.compare.calibrate import CASES
+from gradmark.compare.calibrate import cases_on
+
+CASES = cases_on("cpu")
 
 EXTRAS = (0, 0.05, 0.1)
 TEST = f"""

@@ -13,8 +13,8 @@ from gradmark.model.records import Status
 from gradmark.tensors.making import inputs_for
 
 
-def examine(op, seed=0, probes=DEFAULT, implementation="it", params=None, **options):
-    subject = subject_for(op, implementation, params or {}, torch.device("cpu"), seed, **options)
+def examine(op, seed=0, probes=DEFAULT, implementation="it", params=None, device="cpu", **options):
+    subject = subject_for(op, implementation, params or {}, torch.device(device), seed, **options)
     findings = ProbeRunner(subject, probes).findings()
     return worst(Status.OK, *(finding.status for finding in findings)), findings
 

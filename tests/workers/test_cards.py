@@ -20,6 +20,7 @@ from support.projects import COMMAND
 # The command takes the CPU for a card.
 PRETENDING = (
     "from gradmark.model import devices; devices.is_card = lambda device: True;"
+    "from gradmark.model.environment import Environment; Environment.gpu_memory_gib = 80;"
     "from gradmark.cli.main import main; main()"
 )
 OPS = """
@@ -85,7 +86,7 @@ def swept(shared_project):
     project.commit()
     rows = project.gradmark("run", "--json").json
     calls = [line.split() for line in log.read_text().splitlines()]
-    return {(row["implementation"], row["shape"]): row for row in rows}, calls
+    return {(row["implementation"], str(*row["shape"])): row for row in rows}, calls
 
 
 def test_workers_last_across_points_and_each_round_has_its_own(swept):
@@ -105,16 +106,17 @@ def test_a_sticky_error_costs_its_own_case_alone(swept):
 
 
 def test_device_time_is_stored_and_ranked_beside_the_total(shared_project, swept):
-    frame = gradmark.load(shared_project.root / "results").set_index(["implementation", "shape"])
-    assert frame.loc["lean", "5"]["device_s"] == swept[0]["lean", "5"]["device_s"]
-    assert frame.loc["illegal", "5"]["bound"] == "device"
-    shared_project.gradmark("report", "--output", "out.html")
+    frame = gradmark.load(shared_project.root / "results")
+    first = frame.groupby("implementation").first()
+    assert first["device_s"]["lean"] == swept[0]["lean", "5"]["device_s"]
+    assert first["bound"].to_dict() == {"lean": "launch", "illegal": "device"}
+    shared_project.gradmark("report", "--out", "out.html")
     assert "least device time" in (shared_project.root / "out.html").read_text()
 
 
 def test_a_slower_kernel_behind_the_same_launches_regresses(shared_project, swept):
     write_ops(shared_project, 12)
-    done = shared_project.gradmark("compare", "HEAD", "--json", "--impl", "lean", "--shape", "5")
+    done = shared_project.gradmark("compare", "HEAD", "--json", "-i", "lean", "--shape", "5")
     verdicts = {row["metric"]: row["verdict"] for row in done.json}
     assert (verdicts["device_s"], verdicts["total_s"], done.code) == ("regressed", "unchanged", 1)
 

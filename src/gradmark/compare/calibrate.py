@@ -44,6 +44,13 @@ class Calibration:
     known_lengths: Sequence[KnownLength] = ()  # on a card
 
 
+def cases_on(device: str) -> list[Case]:
+    return [
+        Case(name, "chain", (sides[device != "cpu"],) * 2, device=device)
+        for name, sides in _SIDES.items()
+    ]
+
+
 def calibrate(
     settings: Settings,
     extras: Sequence[float],
@@ -52,10 +59,7 @@ def calibrate(
     device: str = "cpu",
 ) -> Calibration:
     results: list[CalibrationTrial] = []
-    cases = [
-        Case(name, "chain", (sides[device != "cpu"],) * 2, device=device)
-        for name, sides in _SIDES.items()
-    ]
+    cases = cases_on(device)
     with ForkServerPool(settings.interpreters) as fork_servers, ExitStack() as stack:
         base, *heads = (
             stack.enter_context(_side(settings, fork_servers, extra)).with_cases(cases)

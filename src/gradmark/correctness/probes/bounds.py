@@ -43,7 +43,7 @@ class _Guards(TorchDispatchMode):
     """Within it, the tensors that Python makes for a kernel to fill get bands too."""
 
     def __init__(self, fill: float) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._fill = fill
         self.bands: list[_Band] = []
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import DeviceType
+from torch._C._autograd import DeviceType, _profiler_enabled
 from torch.profiler import ProfilerActivity, profile
 
 from gradmark.measure.cards.interface import Activity, Allocated, Event
@@ -46,7 +46,7 @@ class CudaDriver:
         _ = self._marked
         self.synchronize()
         activities: list[Activity] = []
-        if torch.autograd._profiler_enabled():  # the caller's own is running, and they do not nest
+        if _profiler_enabled():  # the caller's own is running, and they do not nest
             yield activities
             return
         with warnings.catch_warnings(action="ignore"), ExitStack() as stack:
