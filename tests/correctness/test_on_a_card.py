@@ -23,7 +23,7 @@ from support.projects import python
 
 
 def test_verdicts_on_another_device_are_those_on_the_cpu():
-    names = ["module:good", "module:bad_weight", "in_place:bad_undeclared", "first_of_ties"]
+    names = ["module:good_itself", "module:bad_weight", "in_place:bad_undeclared", "first_of_ties"]
     done = python(
         f"import runpy, sys; sys.argv[1:] = {names};"
         "runpy.run_module('support.other_device', run_name='__main__')",

@@ -19,6 +19,11 @@ from gradmark.tensors.calls import Evaluation, call_forward
 from gradmark.tensors.inputs import Callee, Inputs, OnLeaves
 from gradmark.tensors.observations import Observation, checksum
 
+_STALE = (
+    "in another call it was right, so it races, or keeps a result for a tensor "
+    "whose values have changed since"
+)
+
 
 def check_case(
     function: Callee,
@@ -61,8 +66,10 @@ def check_case(
         if basis is not Basis.REFERENCE:
             oracle = _on_basis(oracle, basis, inputs)
             agreement = oracle.compare(evaluation)
-        if not agreement.mismatches and (stale := _in_timed_memory(oracle, evaluation, seen)):
-            return CaseCheck(Status.WRONG, stale)
+        if not agreement.mismatches and (timed := _in_timed_memory(oracle, evaluation, seen)):
+            if timed.mismatches:
+                return CaseCheck(Status.WRONG, "; ".join([*map(str, timed.mismatches), _STALE]))
+            agreement = timed  # the errors that are reported are those of the call that is timed
         if not agreement.mismatches:
             judge = FineJudge(function, oracle, evaluation)
             mismatch = judge.mismatch() or _with_aligned_cotangents(function, oracle, share)
@@ -86,17 +93,17 @@ def declared_share(declared: Implementation, inputs: Inputs) -> float:
     return declared.tolerance.get(dtype_name(inputs.dtype), 0)
 
 
-def _in_timed_memory(oracle: Oracle, fresh: Evaluation, seen: Observation | None) -> str | None:
+def _in_timed_memory(
+    oracle: Oracle, fresh: Evaluation, seen: Observation | None
+) -> Agreement | None:
+    """None if there is nothing new to compare."""
     if seen is None or seen.has_overwritten:
         return None
     if seen.checksum == checksum(fresh.gradients, checksum(fresh.outputs)):
         return None
-    mismatches = oracle.malformed(seen.results) or oracle.compare(seen.evaluation).mismatches
-    hint = (
-        "in another call it was right, so it races, or keeps a result for a tensor "
-        "whose values have changed since"
-    )
-    return "; ".join([*map(str, mismatches), hint]) if mismatches else None
+    if malformed := oracle.malformed(seen.results):
+        return Agreement(tuple(malformed))
+    return oracle.compare(seen.evaluation)
 
 
 def _allowances(share: float, reference: Reference) -> list[float]:

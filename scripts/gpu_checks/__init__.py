@@ -1,0 +1,1 @@
+"""What `scripts/check_gpu` runs. `project/` has the ops that it measures."""
