@@ -12,7 +12,7 @@ from gradmark.config.settings import Settings
 from gradmark.model.records import Interval
 from gradmark.stats.intervals import estimate_paired, estimate_unpaired
 from gradmark.stats.verdict import FALSE_ALARMS_PER_RUN, confirming_level, detectable, verdict
-from gradmark.workers.parent.case_runner import WorkerCaseRunner
+from gradmark.workers.parent.worker_runners import WorkerCaseRunner
 from support.records import CASE, measurement, process
 
 

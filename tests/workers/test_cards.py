@@ -111,7 +111,7 @@ def test_device_time_is_stored_and_ranked_beside_the_total(shared_project, swept
     assert first["device_s"]["lean"] == swept[0]["lean", "5"]["device_s"]
     assert first["bound"].to_dict() == {"lean": "launch", "illegal": "device"}
     shared_project.gradmark("report", "--out", "out.html")
-    assert "least device time" in (shared_project.root / "out.html").read_text()
+    assert "device-bound; lean needs only" in (shared_project.root / "out.html").read_text()
 
 
 def test_a_slower_kernel_behind_the_same_launches_regresses(shared_project, swept):
