@@ -14,6 +14,7 @@ import gradmark
 from gradmark.model.errors import GradmarkError
 
 COMMANDS = {
+    "audit": "audit:audit",
     "init": "init:init",
     "run": "run:run",
     "check": "check:check",
@@ -50,8 +51,10 @@ def build_app(asked: str | None) -> Typer:
             app.command(name, short_help=_summary(command))(lambda: None)
         elif isinstance(command, Typer):
             app.add_typer(command, name=name)
-        else:
-            app.command(name)(command)
+        else:  # the options after an audited script are the script's
+            app.command(name, context_settings={"allow_interspersed_args": name != "audit"})(
+                command
+            )
     return app
 
 

@@ -24,8 +24,8 @@ def scaffold(root: Path) -> Iterator[tuple[str, str]]:
         yield "kept", theirs
     else:
         for source in sorted(filter(Path.is_file, (TEMPLATES / OP).iterdir())):
-            yield _create(root, f"ops/{OP}/{source.name}", source.read_bytes())
-        yield _create(root, f"suites/{OP}.toml", (TEMPLATES / "suite.toml").read_bytes())
+            yield create_file(root, f"ops/{OP}/{source.name}", source.read_bytes())
+        yield create_file(root, f"suites/{OP}.toml", (TEMPLATES / "suite.toml").read_bytes())
     yield _add_settings(root)
     yield _add_ignore_rules(root, store)
 
@@ -53,7 +53,7 @@ def _add_ignore_rules(root: Path, store: Path) -> tuple[str, str]:
     return _append(root, path.name, "\n".join(missing) + "\n") if missing else ("kept", path.name)
 
 
-def _create(root: Path, name: str, content: bytes) -> tuple[str, str]:
+def create_file(root: Path, name: str, content: bytes) -> tuple[str, str]:
     path = root / name
     if os.path.lexists(path):
         return "kept", name
@@ -67,7 +67,7 @@ def _create(root: Path, name: str, content: bytes) -> tuple[str, str]:
 def _append(root: Path, name: str, text: str) -> tuple[str, str]:
     path = root / name
     if not path.exists():
-        return _create(root, name, text.encode())
+        return create_file(root, name, text.encode())
     with writing(path):
         old = path.read_bytes()
         if b"\0" in old:  # UTF-16, which appended UTF-8 would corrupt

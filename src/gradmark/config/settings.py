@@ -30,6 +30,21 @@ def _parse_bytes(given: object) -> int | None:
     return size
 
 
+def _parse_surrogates(given: object) -> dict[str, str]:
+    """An unquoted key with dots in it makes tables in tables, and means the same."""
+    if not isinstance(given, dict):
+        raise ValueError(f'expected a table such as {{Round = "the reason"}}, not {given!r:.60}')
+    reasons = {}
+    for name, reason in given.items():
+        if isinstance(reason, dict):
+            reasons |= {f"{name}.{key}": why for key, why in _parse_surrogates(reason).items()}
+        elif isinstance(reason, str) and reason.strip():
+            reasons[name.strip()] = reason
+        else:
+            raise ValueError(f"{name!r} needs a reason, which reports show")
+    return reasons
+
+
 class Settings(Table):
     results: str = "results"
     machine: str | None = None
@@ -46,6 +61,8 @@ class Settings(Table):
     threshold: Share = 0.03
     thresholds: Annotated[dict[str, Any], BeforeValidator(parse_overrides)] = Field(default={})
     drift: Share = 0.1
+    max_recorded: Annotated[int, BeforeValidator(_parse_bytes)] = 2 * 10**9
+    surrogates: Annotated[dict[str, str], BeforeValidator(_parse_surrogates)] = Field(default={})
 
     def threshold_for(self, case: Case, metric: str) -> float:
         if case.threshold and metric not in ERRORS:

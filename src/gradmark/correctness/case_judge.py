@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from gradmark.correctness.case_check import check_case, declared_share
+from gradmark.correctness.checker.soundness import own_contradiction
 from gradmark.correctness.large.answer_key import AnswerKey, answer_key
 from gradmark.correctness.large.screen import Doubt, screen
 from gradmark.correctness.large.smaller import check_smaller
@@ -31,6 +32,7 @@ from gradmark.tensors.tf32 import tf32
 
 LARGE = 2**19  # elements; below this, the full check takes about as long as the screen
 _FULL_CHECK_BYTES = 200  # for each element of the results, when it has to explain an error
+_ONLY_ITSELF = "it is its own reference, and finite differences do not fit in memory at this size"
 _KEY_BYTES = 12  # for each element of the arguments, at the very least
 
 
@@ -58,6 +60,26 @@ class CaseJudge:
                 _ = self._key
 
     def judge(self, seen: Observation) -> CaseCheck:
+        check = self._against_the_reference(seen)
+        is_own_reference = self.function is self.reference and self.contract == "exact"
+        if is_own_reference and check.status.is_correct and not self.inputs.is_inference:
+            with self._precisely():
+                return self._against_differences(check)
+        return check
+
+    def _against_differences(self, check: CaseCheck) -> CaseCheck:
+        """That a hand-written backward agrees with itself proves nothing."""
+        if not call_forward(self.function, self.inputs).has_custom_backward():
+            return check
+        if self._argument_count * _FULL_CHECK_BYTES > self.memory_limit:
+            return check.noting(_ONLY_ITSELF, Status.SUSPECT)
+        share = declared_share(self.declared, self.inputs)
+        fault = own_contradiction(Reference(self.reference, self.inputs, self.seed), share)
+        if fault is None:
+            return check
+        return CaseCheck(Status.WRONG, str(fault.what).removeprefix("in the reference "))
+
+    def _against_the_reference(self, seen: Observation) -> CaseCheck:
         if self._is_on_a_card and self.inputs.dtype == torch.float32 and not self.inputs.autocast:
             return judge_with_tf32(self._judge, self._observe, self.flops, seen, self.declared)
         with self._precisely():

@@ -180,20 +180,20 @@ def aligned_with(
     return tuple(None if g is None else aligned(g, y) for g, y in pairs)
 
 
-def own_reference(function: Callee, widens: bool) -> OnLeaves:
-    """The function as a reference: on its own device, in float64 or else in its own dtypes."""
+def own_reference(function: Callee, widens: bool, wide: torch.dtype = torch.float64) -> OnLeaves:
+    """The function as a reference: on its own device, in `wide` or else in its own dtypes."""
 
     def call(inputs: Inputs, leaves: Sequence[Any]) -> Results:
         origin = inputs.origin or inputs
         target = replace(origin, writable=inputs.writable, seed=inputs.seed)
         if widens:
-            target = replace(target, dtype=torch.float64, cast_to=torch.float64)
+            target = replace(target, dtype=wide, cast_to=wide, autocast=None)
 
         def moved(position: int, leaf: Any) -> Any:
             if not isinstance(leaf, Tensor):
                 return leaf
             is_widened = widens and leaf.is_floating_point()
-            dtype = torch.float64 if is_widened else origin.leaves[position].dtype
+            dtype = wide if is_widened else origin.leaves[position].dtype
             return leaf.to(origin.device_of(position), dtype)
 
         results = target.apply(function, [moved(*each) for each in enumerate(leaves)])

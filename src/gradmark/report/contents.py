@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from gradmark.model.alerts import Alert
+from gradmark.model.audits import Audit
 from gradmark.model.case import Case
 from gradmark.model.environment import Environment, EnvironmentChanges
 from gradmark.model.nights import NightNotes
@@ -37,3 +38,4 @@ class Report:
     tracks: Sequence[Track] = ()
     winners: Mapping[Case, Winner] = field(default_factory=dict)  # by point
     machines: Mapping[Case, str] = field(default_factory=dict)
+    audit: Audit | None = None

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from gradmark.config.settings import Settings
 from gradmark.model.alerts import Alert
+from gradmark.model.audits import Audit
 from gradmark.model.commits import short_commit
 from gradmark.model.comparisons import ComparisonSet
 from gradmark.model.environment import Environment
@@ -74,17 +75,21 @@ def report_on_comparisons(compared: ComparisonSet) -> Report:
         if compared.is_paired
         else "separate runs, so only large changes show"
     )
-    command = Project(Path.cwd()).scrubbed(shlex.join(["gradmark", *sys.argv[1:]]))
     return Report(
         f"{compared.old} → {compared.new}",
         method,
-        command,
+        _this_command(),
         compared.measurements,
         NightNotes(compared.comparisons),
         environment=compared.environment,
         environment_changes=compared.environment_changes,
         winners=winners(compared.measurements),
     )
+
+
+def report_on_audit(audit: Audit) -> Report:
+    notes = NightNotes(notices=(*filter(None, [audit.failure]), *audit.notices))
+    return Report(audit.script, "audit", _this_command(), (), notes, audit=audit)
 
 
 def write_reports(report: Report, paths: Iterable[str]) -> None:
@@ -109,6 +114,10 @@ def _still_open(log: AlertLog, run: Run, notes: NightNotes) -> list[Alert]:
         or (alert.scope.is_legacy and alert.case in machines)
         or (alert.branch == run.header.branch and machines.get(alert.case) == alert.machine)
     ]
+
+
+def _this_command() -> str:
+    return Project(Path.cwd()).scrubbed(shlex.join(["gradmark", *sys.argv[1:]]))
 
 
 def _command_for(header: RunHeader) -> str:

@@ -14,11 +14,11 @@ from gradmark.report.overview import (
     headline,
     lead_of,
     on_the_card,
+    tally,
     winners_at_largest_size,
 )
 from gradmark.report.wording import (
     change_lines,
-    tally_statuses,
     tally_verdicts,
     verdict_text,
     worth_showing,
@@ -34,7 +34,7 @@ def to_markdown(report: Report) -> str:
     heading = headline(report, found)
     lines = [f"## {'✅' if heading == ALL_WELL else '❌'} {heading}", ""]
     lines += [f"**{_text(report.title)}** · {_text(report.subtitle)}", ""]
-    lines += [tally_statuses((each.status for each in report.measurements), "case") + "."]
+    lines += [tally(report) + "."]
     if report.notes.comparisons:
         lines[-1] += f" Compared, {tally_verdicts(report.notes.comparisons)}."
     notices = [*unjudged_lines(report.notes.unjudged, 5), *report.notes.notices[:5]]
@@ -45,7 +45,31 @@ def to_markdown(report: Report) -> str:
     ending = f"\nTo reproduce:\n\n    {command}\n"
     text = "\n".join(lines) + "\n"
 
+    functions = report.audit.functions if report.audit else ()
     tables: list[tuple[str, list[str], list[list[object]]]] = [
+        (
+            "Functions",
+            ["", "function", "defined in", "inputs", "calls", "per call", "saved", "of a step"],
+            [
+                [
+                    *(each.status, each.name, each.location, "; ".join(each.inputs), each.calls),
+                    units.seconds(each.total_s),
+                    units.size(each.saved_bytes),
+                    each.share and units.percent(each.share),
+                ]
+                for each in functions
+            ],
+        ),
+        (
+            "Findings",
+            ["function", "", "probe", "what"],
+            [
+                [function.name, each.severity, each.probe, each.message]
+                for function in functions
+                for each in function.findings
+                if each.is_shown
+            ],
+        ),
         (
             "Needs attention",
             ["", "case", "what", "cause", "alert"],

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 
+from gradmark.model.audits import Audit
 from gradmark.model.case import Case
 from gradmark.model.comparisons import PROBES, STATUS, Verdict, by_case, nothing_was_compared
 from gradmark.model.metrics import METRICS, Kind
@@ -11,7 +12,7 @@ from gradmark.model.records import Measurement, Status, Winner
 from gradmark.report import units
 from gradmark.report.alerts import cause_of, commands_for, grouped, remedy_for, size_of, state_of
 from gradmark.report.contents import Report
-from gradmark.report.wording import card_time
+from gradmark.report.wording import card_time, tally_audit, tally_statuses
 from gradmark.stats.ranking import across_devices, least_busy
 
 ALL_WELL = "Nothing needs attention"
@@ -71,6 +72,8 @@ def concerns(report: Report) -> list[Concern]:
 
 
 def headline(report: Report, found: list[Concern]) -> str:
+    if report.audit:
+        return _headline_of_audit(report.audit)
     found = [concern for concern in found if concern.label != MUTED]
     if found:
         counts = Counter(concern.label for concern in found)
@@ -122,6 +125,24 @@ def lead_of(winner: Winner) -> str:
     if best.speedup is None or best.case.implementation == best.baseline:
         return "the baseline"
     return f"{units.speedup(best.speedup)} over {best.baseline}"
+
+
+def tally(report: Report) -> str:
+    if report.audit:
+        return tally_audit(report.audit)
+    return tally_statuses((each.status for each in report.measurements), "case")
+
+
+def _headline_of_audit(audit: Audit) -> str:
+    others = Counter(each.status for each in audit.functions if each.status is not Status.OK)
+    if others:
+        names = {Status.SKIPPED: _NOT_JUDGED}
+        parts = ", ".join(f"{count} {names.get(x, x)}" for x, count in others.items())
+        verb = "needs" if others.total() == 1 else "need"
+        return f"{units.count(others.total(), 'function')} {verb} attention: {parts}"
+    if audit.failure:
+        return "The script failed"
+    return ALL_WELL if audit.functions else "Nothing was checked"
 
 
 def _label(metric: str, status: Status) -> str:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
+from gradmark.model.audits import Audit
 from gradmark.model.commits import short_commit
 from gradmark.model.comparisons import Comparison, Verdict, by_case
 from gradmark.model.environment import EnvironmentChanges
@@ -52,3 +53,9 @@ def tally_statuses(statuses: Iterable[Status], noun: str) -> str:
 def commit_of(run: RunHeader) -> str:
     """With a + if the tree had uncommitted changes."""
     return short_commit(run.commit or units.ABSENT) + ("+" if run.dirty else "")
+
+
+def tally_audit(audit: Audit) -> str:
+    tally = tally_statuses((each.status for each in audit.functions), "function")
+    steps = units.count(audit.steps, "step")
+    return f"{tally} (in {steps} of {units.seconds(audit.step_s)})" if audit.step_s else tally

@@ -7,6 +7,7 @@ import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 
 from gradmark.model.case import Case, Params
 from gradmark.model.catalogue import Catalogue, ImplementationEntry, OpEntry
@@ -31,8 +32,9 @@ from gradmark.system.hardware import usable_cpus
 from gradmark.workers.cluster import JobFailure
 from gradmark.workers.parent.lasting import LASTING
 from gradmark.workers.parent.probing import run_probes
+from gradmark.workers.parent.worker import Worker
 from gradmark.workers.protocol import FOR_PROBES, MAX_GPU_WORKERS
-from gradmark.workers.requests import BeginProbes
+from gradmark.workers.requests import BeginProbes, OpenCheck
 
 MAX_VARIANTS = 8
 
@@ -139,7 +141,10 @@ class Checker:
         for params in target.variants:
             spec, timeout = self.plan.case_spec(target.case(params)), self.plan.settings.timeout
             begin = BeginProbes(tuple(self.probes), target.sizes(params))
-            probed = run_probes(self.plan.fork_servers, slot, spec, begin, timeout)
+            # On a card, each new shape or dtype may be compiled and tuned afresh.
+            may_compile = "compile" in self.probes or target.device != "cpu"
+            new_worker = partial(Worker, self.plan.fork_servers, slot)
+            probed = run_probes(new_worker, OpenCheck(spec), begin, timeout, may_compile)
             is_skipped &= {each.status for each in probed.findings} == {Status.SKIPPED}
             probes_run |= probed.probes_run
             powers += [] if probed.power is None else [probed.power]

@@ -1,5 +1,7 @@
 """torch's and Liger-Kernel's layers."""
 
+from typing import cast
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -20,7 +22,7 @@ cross_entropy.implementation("torch")(functional.cross_entropy)
 def liger_cross_entropy(x: Tensor, labels: Tensor) -> Tensor:
     from liger_kernel.transformers.functional import liger_cross_entropy
 
-    return liger_cross_entropy(x, labels)
+    return cast(Tensor, liger_cross_entropy(x, labels))
 
 
 def unit_rows(x: Tensor, weight: Tensor) -> Tensor:
@@ -38,12 +40,12 @@ rms_norm = Op(
 def liger_rms_norm(x: Tensor, weight: Tensor) -> Tensor:
     from liger_kernel.transformers.functional import liger_rms_norm
 
-    return liger_rms_norm(x, weight, 1e-6)
+    return cast(Tensor, liger_rms_norm(x, weight, 1e-6))
 
 
 def causal_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     positions = torch.arange(q.shape[-2], device=q.device)
-    scores = q @ k.mT * q.shape[-1] ** -0.5
+    scores: Tensor = q @ k.mT * q.shape[-1] ** -0.5
     return scores.where(positions <= positions[:, None], -torch.inf).softmax(-1) @ v
 
 

@@ -13,8 +13,18 @@ from gradmark import Op
 BLOCK = 256
 
 
-@triton.jit
-def gradients(g, x, w, x_gradient, w_gradient, width, count, stored, block: tl.constexpr):
+@triton.jit  # type: ignore[untyped-decorator]
+def gradients(
+    g: tl.tensor,
+    x: tl.tensor,
+    w: tl.tensor,
+    x_gradient: tl.tensor,
+    w_gradient: tl.tensor,
+    width: tl.tensor,
+    count: tl.tensor,
+    stored: tl.tensor,
+    block: tl.constexpr,
+) -> None:
     at = tl.program_id(0).to(tl.int64) * block + tl.arange(0, block)
     cotangent = tl.load(g + at, at < count, other=0.0)
     tl.store(x_gradient + at, cotangent * tl.load(w + at % width), at < stored)
@@ -38,10 +48,11 @@ class RowScale(torch.autograd.Function):
         return *found, None
 
 
+scale: Any = RowScale.apply
 row_scale = Op(
     "row_scale",
     inputs=lambda shape: (torch.randn(shape), torch.randn(shape[-1])),
     reference=torch.mul,
 )
-row_scale.implementation("atomics", dtypes=["float32"])(lambda x, w: RowScale.apply(x, w, 0))
-row_scale.implementation("bad_overrun", dtypes=["float32"])(lambda x, w: RowScale.apply(x, w, 1))
+row_scale.implementation("atomics", dtypes=["float32"])(lambda x, w: scale(x, w, 0))
+row_scale.implementation("bad_overrun", dtypes=["float32"])(lambda x, w: scale(x, w, 1))

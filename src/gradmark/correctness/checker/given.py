@@ -1,5 +1,6 @@
 """Makes a `Subject` of a function and the inputs that its caller has given."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -15,9 +16,7 @@ from gradmark.tensors.inputs import Inputs
 from gradmark.tensors.leaves import is_floating
 
 
-def subject_of_function(
-    function: Function, given: Inputs, reference: Function | None, contract: Contract
-) -> Subject:
+def drawing_from(given: Inputs) -> Callable[[Shape | None, torch.dtype, int], Inputs]:
     def draw(shape: Shape | None, dtype: torch.dtype, seed: int) -> Inputs:
         if shape is not None:
             raise NoEvidenceError("the inputs have their own shapes")
@@ -26,6 +25,12 @@ def subject_of_function(
             return inputs.map_variables(lambda values: 0.75 * values.flip([*range(values.ndim)]))
         return inputs
 
+    return draw
+
+
+def subject_of_function(
+    function: Function, given: Inputs, reference: Function | None, contract: Contract
+) -> Subject:
     call_forward(function, given)  # its own error is the clearest
     widens = given.dtype != torch.float64 and _works_in_float64(function, given.cast(torch.float64))
     dtypes = [torch.float64, given.dtype] if widens else [given.dtype]
@@ -35,7 +40,7 @@ def subject_of_function(
         oracle,
         reference is not None,
         contract,
-        draw,
+        drawing_from(given),
         (),
         dtypes,
         given.seed,

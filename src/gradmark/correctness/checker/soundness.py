@@ -14,8 +14,8 @@ UNSOUND_REFERENCE = (
 )
 
 
-def own_contradiction(reference: Reference) -> Fault | None:
-    fault = contradiction(reference)
+def own_contradiction(reference: Reference, tolerance: float = 0.0) -> Fault | None:
+    fault = contradiction(reference, tolerance)
     if fault is None or not isinstance(fault.what, Mismatch):
         return None
     # torch.normal, say, draws a sample that has no gradient by definition.

@@ -21,7 +21,8 @@ MANY_ROWS = 521
 
 def reference_trials(subject: Subject) -> Iterator[Trial]:
     def run(inputs: Inputs) -> Fault | None:
-        return own_contradiction(subject.oracle(inputs).reference)
+        tolerance = subject.tolerance_for(inputs) if subject.function is subject.reference else 0
+        return own_contradiction(subject.oracle(inputs).reference, tolerance)
 
     def at_the_ends(inputs: Inputs) -> Fault | None:
         return run(with_first_and_last(subject, inputs))
@@ -57,7 +58,7 @@ def trials(subject: Subject) -> Iterator[Trial]:
         return subject.judge(inputs)
 
     def as_if_trained(inputs: Inputs) -> Fault | None:
-        return subject.judge(_as_if_trained(inputs))
+        return subject.judge(with_trained_values(inputs) or inputs)
 
     for dtype in subject.dtypes:
         # Without shapes, the inputs are a caller's, and so is this dtype.
@@ -89,10 +90,11 @@ def _untrained(inputs: Inputs) -> list[int]:
     ]
 
 
-def _as_if_trained(inputs: Inputs) -> Inputs:
+def with_trained_values(inputs: Inputs) -> Inputs | None:
+    """None if no tensor is still at its first value."""
     generator = torch.Generator().manual_seed(inputs.seed)
     moved = {
         i: inputs.leaves[i] + 0.1 + 0.5 * torch.rand(inputs.leaves[i].shape, generator=generator)
         for i in _untrained(inputs)
     }
-    return inputs.with_leaves(moved)
+    return inputs.with_leaves(moved) if moved else None

@@ -18,7 +18,17 @@ from gradmark.report.contents import Report
 from gradmark.report.html.chart_data import COLOURS, chart_data, styles
 
 # The page's sections, in order. Each has a template in views/, and may have a script beside it.
-VIEWS = ("attention", "fastest", "devices", "comparisons", "ops", "history", "cases", "environment")
+VIEWS = (
+    "attention",
+    "audit",
+    "fastest",
+    "devices",
+    "comparisons",
+    "ops",
+    "history",
+    "cases",
+    "environment",
+)
 GLYPHS = "●■◆▲▼✚✖"  # the symbols of plotting.js, in order
 WIDEST = math.log(2)  # the ends of the axis on which a comparison's interval is drawn
 _AFTER_SPEEDUP = [name for name in REPORTED if name not in TIMES]  # in the table of all cases
@@ -72,7 +82,7 @@ def to_html(report: Report) -> str:
         fastest=overview.winners_at_largest_size(report),
         devices=overview.device_rows(report),
         machines=report.machines if len({*report.machines.values()}) > 1 else {},
-        tally=wording.tally_statuses((each.status for each in report.measurements), "case"),
+        tally=overview.tally(report),
         changed=changed,
         before_speedup=times,
         after_speedup=_AFTER_SPEEDUP,

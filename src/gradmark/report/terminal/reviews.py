@@ -1,6 +1,6 @@
 """The gradient checker's findings in the terminal."""
 
-from gradmark.model.findings import Review
+from gradmark.model.findings import Finding, Review
 from gradmark.model.records import Status
 from gradmark.report import units
 from gradmark.report.terminal.console import indent, say
@@ -20,7 +20,11 @@ def show_review(review: Review, with_notes: bool) -> None:
     say((f"{text:8}", style), name, *([(power, "dim")] if power else []))
     for finding in review.findings:
         if finding.is_shown or with_notes or review.status is Status.SKIPPED:
-            first, _, rest = finding.message.partition("\n")
-            say((f"  {finding.severity} [{finding.probe}] ", _STYLES[finding.severity]), first)
-            if rest:
-                say(indent(rest, 4))
+            show_finding(finding)
+
+
+def show_finding(finding: Finding, margin: int = 2) -> None:
+    first, _, rest = finding.message.partition("\n")
+    say((f"{'':{margin}}{finding.severity} [{finding.probe}] ", _STYLES[finding.severity]), first)
+    if rest:
+        say(indent(rest, margin + 2))

@@ -2,6 +2,7 @@
 
 import os
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -11,6 +12,7 @@ from gradmark.correctness.checker.probe_runner import ProbeRunner
 from gradmark.correctness.checker.registered import subject_for
 from gradmark.correctness.checker.trial import NoEvidenceError, RaisedError
 from gradmark.measure.devices import device_for
+from gradmark.measure.devices.interface import Device
 from gradmark.model.declarations import DeclarationError
 from gradmark.model.errors import UnavailableError, describe_exception
 from gradmark.model.findings import Coverage, Finding, TrialName
@@ -23,7 +25,30 @@ from gradmark.workers.child.case_job import enter
 from gradmark.workers.protocol import CaseError, CaseSpec
 
 
-class CheckJob:
+class ProbeSteps(ABC):
+    _probe_runner: ProbeRunner
+    _device: Device
+
+    @abstractmethod
+    def begin(self, probes: Sequence[str], sizes: Sequence[tuple[Shape, str]]) -> float:
+        """Make the first call, and return how long that took."""
+
+    def coverage(self) -> Coverage:
+        return self._probe_runner.coverage()
+
+    def next_step(self) -> TrialName | None:
+        return self._probe_runner.next_step()
+
+    def run_step(self) -> Finding | None:
+        finding = self._probe_runner.run_step()
+        try:
+            self._device.synchronize()
+        except RuntimeError as error:  # after an illegal access, nothing in this process works
+            raise CaseError(Status.CRASHED, describe_exception(error)) from None
+        return finding
+
+
+class CheckJob(ProbeSteps):
     def __init__(self, spec: CaseSpec) -> None:
         self._spec = spec
         os.environ.update(OFF_IN_ENVIRONMENT)
@@ -37,7 +62,6 @@ class CheckJob:
             limit_memory(spec.memory_limit)
 
     def begin(self, probes: Sequence[str], sizes: Sequence[tuple[Shape, str]]) -> float:
-        """Make the first call, and return how long that took."""
         case, start = self._spec.case, time.perf_counter()
         try:
             subject = subject_for(
@@ -62,17 +86,3 @@ class CheckJob:
             raise CaseError(Status.ERROR, reason) from None
         self._probe_runner = ProbeRunner(subject, probes)
         return time.perf_counter() - start
-
-    def coverage(self) -> Coverage:
-        return self._probe_runner.coverage()
-
-    def next_step(self) -> TrialName | None:
-        return self._probe_runner.next_step()
-
-    def run_step(self) -> Finding | None:
-        finding = self._probe_runner.run_step()
-        try:
-            self._device.synchronize()
-        except RuntimeError as error:  # after an illegal access, nothing in this process works
-            raise CaseError(Status.CRASHED, describe_exception(error)) from None
-        return finding

@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
-from typing import assert_never
+from typing import NoReturn, assert_never
 
 import torch
 
@@ -34,10 +34,15 @@ from gradmark.workers.fork_requests import (
 def serve(descriptor: int) -> None:
     connection = Connection(descriptor)
     _warm_up()
+    with suppress(OSError):
+        connection.send(Ready())
+    serve_forks(connection)
+
+
+def serve_forks(connection: Connection) -> NoReturn:
     workers: set[int] = set()
     dying: set[int] = set()
     try:
-        connection.send(Ready())
         while True:
             if reply := _handle(connection.recv(), connection, workers, dying):
                 connection.send(reply)

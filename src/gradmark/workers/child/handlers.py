@@ -20,7 +20,7 @@ from gradmark.workers.child.case_steps import CaseSteps
 from gradmark.workers.protocol import Inspection, Result
 
 if TYPE_CHECKING:
-    from gradmark.workers.child.check_job import CheckJob
+    from gradmark.workers.child.check_job import ProbeSteps
 
 
 class WorkerState:
@@ -29,7 +29,7 @@ class WorkerState:
     scanner: Scanner
     loaded: Loaded | None = None
     case: CaseSteps
-    check: "CheckJob"
+    check: "ProbeSteps"
 
 
 Handler = Callable[[WorkerState, Any], Result]  # the second argument is the request
@@ -41,50 +41,50 @@ def handle(state: WorkerState, request: requests.Request[Result]) -> Result:
     return handler(state, request)
 
 
-def _handles(kind: type[requests.Request[Result]]) -> Callable[[Handler[Result]], Handler[Result]]:
+def handles(kind: type[requests.Request[Result]]) -> Callable[[Handler[Result]], Handler[Result]]:
     """Registers a handler, and has mypy check that it returns what the request promises."""
     return lambda handler: HANDLERS.setdefault(kind, handler)
 
 
-@_handles(requests.DescribeEnvironment)
+@handles(requests.DescribeEnvironment)
 def _describe_environment(state: WorkerState, request: requests.DescribeEnvironment) -> Environment:
     return describe_machine()
 
 
-@_handles(requests.DeviceSkipReason)
+@handles(requests.DeviceSkipReason)
 def _device_skip_reason(state: WorkerState, request: requests.DeviceSkipReason) -> str | None:
     return device_for(request.device).skip_reason()
 
 
-@_handles(requests.OpenProject)
+@handles(requests.OpenProject)
 def _open_project(state: WorkerState, request: requests.OpenProject) -> None:
     state.scanner = Scanner(request.project)
 
 
-@_handles(requests.ScanFile)
+@handles(requests.ScanFile)
 def _scan_file(state: WorkerState, request: requests.ScanFile) -> None:
     state.scanner.scan(request.file)
 
 
-@_handles(requests.FindImportsFromElsewhere)
+@handles(requests.FindImportsFromElsewhere)
 def _find_imports_from_elsewhere(
     state: WorkerState, request: requests.FindImportsFromElsewhere
 ) -> str | None:
     return imports_from_elsewhere()
 
 
-@_handles(requests.ListOps)
+@handles(requests.ListOps)
 def _list_ops(state: WorkerState, request: requests.ListOps) -> dict[str, OpEntry]:
     return state.scanner.entries()
 
 
-@_handles(requests.OpenCase)
+@handles(requests.OpenCase)
 def _open_case(state: WorkerState, request: requests.OpenCase) -> None:
     state.loaded = state.loaded or load(request.spec, request.is_timed)
     state.case = CaseJob(request.spec, state.loaded)
 
 
-@_handles(requests.CloseCase)
+@handles(requests.CloseCase)
 def _close_case(state: WorkerState, request: requests.CloseCase) -> None:
     device = state.case.device
     del state.case
@@ -92,7 +92,7 @@ def _close_case(state: WorkerState, request: requests.CloseCase) -> None:
     device.release()
 
 
-@_handles(requests.TimeKnownLengths)
+@handles(requests.TimeKnownLengths)
 def _time_known_lengths(
     state: WorkerState, request: requests.TimeKnownLengths
 ) -> list[KnownLength]:
@@ -100,62 +100,62 @@ def _time_known_lengths(
     return state.case.device.time_known_lengths()
 
 
-@_handles(requests.PrepareCheck)
+@handles(requests.PrepareCheck)
 def _prepare_check(state: WorkerState, request: requests.PrepareCheck) -> None:
     state.case.prepare_check()
 
 
-@_handles(requests.FirstCall)
+@handles(requests.FirstCall)
 def _first_call(state: WorkerState, request: requests.FirstCall) -> float:
     return state.case.first_call(request.round_number, request.variation)
 
 
-@_handles(requests.Inspect)
+@handles(requests.Inspect)
 def _inspect(state: WorkerState, request: requests.Inspect) -> Inspection:
     return state.case.inspect(request.with_digest)
 
 
-@_handles(requests.SaveInputs)
+@handles(requests.SaveInputs)
 def _save_inputs(state: WorkerState, request: requests.SaveInputs) -> None:
     state.case.save_inputs(request.path)
 
 
-@_handles(requests.CountMemory)
+@handles(requests.CountMemory)
 def _count_memory(state: WorkerState, request: requests.CountMemory) -> MemoryUse | None:
     return state.case.count_memory()
 
 
-@_handles(requests.MeasureBandwidth)
+@handles(requests.MeasureBandwidth)
 def _measure_bandwidth(state: WorkerState, request: requests.MeasureBandwidth) -> float:
     return measure_bandwidth(state.case.device, state.case.case.device, request.working_set)
 
 
-@_handles(requests.MeasureThroughput)
+@handles(requests.MeasureThroughput)
 def _measure_throughput(state: WorkerState, request: requests.MeasureThroughput) -> float:
     return measure_throughput(state.case.device, state.case.case.device, request.dtype)
 
 
-@_handles(requests.Recheck)
+@handles(requests.Recheck)
 def _recheck(state: WorkerState, request: requests.Recheck) -> CaseCheck | None:
     return state.case.recheck(request.checksum)
 
 
-@_handles(requests.WarmUp)
+@handles(requests.WarmUp)
 def _warm_up(state: WorkerState, request: requests.WarmUp) -> None:
     state.case.warm_up()
 
 
-@_handles(requests.TakeTurn)
+@handles(requests.TakeTurn)
 def _take_turn(state: WorkerState, request: requests.TakeTurn) -> Turn:
     return state.case.take_turn()
 
 
-@_handles(requests.RecordTraces)
+@handles(requests.RecordTraces)
 def _record_traces(state: WorkerState, request: requests.RecordTraces) -> None:
     record_traces(state.case.workload, state.case.case.device, request.folder, request.iterations)
 
 
-@_handles(requests.OpenCheck)
+@handles(requests.OpenCheck)
 def _open_check(state: WorkerState, request: requests.OpenCheck) -> None:
     # Imported late, so that workers which only measure never load the probes.
     from gradmark.workers.child.check_job import CheckJob
@@ -163,21 +163,21 @@ def _open_check(state: WorkerState, request: requests.OpenCheck) -> None:
     state.check = CheckJob(request.spec)
 
 
-@_handles(requests.BeginProbes)
+@handles(requests.BeginProbes)
 def _begin_probes(state: WorkerState, request: requests.BeginProbes) -> float:
     return state.check.begin(request.probes, request.sizes)
 
 
-@_handles(requests.FindCoverage)
+@handles(requests.FindCoverage)
 def _find_coverage(state: WorkerState, request: requests.FindCoverage) -> Coverage:
     return state.check.coverage()
 
 
-@_handles(requests.NextTrial)
+@handles(requests.NextTrial)
 def _next_trial(state: WorkerState, request: requests.NextTrial) -> TrialName | None:
     return state.check.next_step()
 
 
-@_handles(requests.RunTrial)
+@handles(requests.RunTrial)
 def _run_trial(state: WorkerState, request: requests.RunTrial) -> Finding | None:
     return state.check.run_step()

@@ -5,17 +5,17 @@ import re
 import signal
 import socket
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import psutil
 
 from gradmark.model.records import Status
 from gradmark.system.processes import signal_group, unpin
 from gradmark.system.text import last_lines
-from gradmark.workers.parent.fork_server_pool import ForkServerPool
 from gradmark.workers.protocol import CaseError, Reply, Result
 from gradmark.workers.requests import Request
 
@@ -24,8 +24,21 @@ MIN_BUILD_TIMEOUT = 120.0
 _KEPT_ERROR_BYTES = 16_384
 
 
+class Forking(Protocol):
+    def fork(self, channel: int, errors: int) -> int: ...
+    def reap(self, pid: int) -> int | None: ...
+    def forget(self, pid: int) -> None: ...
+
+
+class WorkerSource(Protocol):
+    """A `ForkServerPool`, or the process of an audited script."""
+
+    def __getitem__(self, round_number: int) -> Forking: ...
+    def want(self, modules: Iterable[str]) -> None: ...
+
+
 class Worker:
-    def __init__(self, fork_servers: ForkServerPool, round_number: int = 0) -> None:
+    def __init__(self, fork_servers: WorkerSource, round_number: int = 0) -> None:
         self._fork_servers = fork_servers
         self._fork_server = fork_servers[round_number]
         ours, theirs = socket.socketpair()

@@ -1,0 +1,1 @@
+"""`gradmark audit`: records a training step, and judges each hand-written backward in it."""

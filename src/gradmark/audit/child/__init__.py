@@ -1,0 +1,1 @@
+"""What runs in the script's own process, and in the workers that it forks."""

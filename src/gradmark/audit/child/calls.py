@@ -1,0 +1,176 @@
+"""One real call of a function: its signature, and a copy from which it can be replayed."""
+
+import random
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gradmark.audit.child.targets import Target
+from gradmark.model.dtypes import dtype_name
+from gradmark.model.shapes import shape_text
+from gradmark.tensors.cotangents import Cotangents
+from gradmark.tensors.inputs import Inputs
+from gradmark.tensors.leaves import CPU, as_real, coarsest, unusual_kind
+from gradmark.tensors.making import without_float8_variables
+from gradmark.tensors.results import tensors_in
+from gradmark.tensors.structure import flatten_arguments
+
+_ALIGNMENT = 64  # elements: an offset is kept up to this, since kernels may depend on it
+_SHOWN = bool | int | float | str | None | torch.dtype | torch.device | torch.Size
+
+
+class Arguments:
+    """A call's arguments while the script still holds them."""
+
+    def __init__(self, target: Target, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        self.values, structure = flatten_arguments(args, kwargs)
+        names = dict(enumerate(target.argument_names[: len(args)]))
+        self.structure = replace(
+            structure,
+            leaves=tuple(
+                replace(
+                    leaf,
+                    places=tuple(
+                        replace(x, label=names.get(x.position, x.label)) for x in leaf.places
+                    ),
+                )
+                for leaf in structure.leaves
+            ),
+        )
+        self.tensors = {i: x for i, x in enumerate(self.values) if isinstance(x, Tensor)}
+        self.differentiated = tuple(
+            position
+            for position, tensor in self.tensors.items()
+            if any(target.gives_gradient_to(x, tensor) for x in structure.leaves[position].places)
+        )
+        self.device = next((x.device for x in self.tensors.values() if x.device != CPU), CPU)
+        kind = self.device.type
+        is_on = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+        self.autocast = torch.get_autocast_dtype(kind) if is_on else None
+
+    @property
+    def bytes(self) -> int:
+        return sum(_span(x) * x.element_size() for x in self.tensors.values())
+
+    def signature(self, with_sizes: bool = True) -> str:
+        parts = [
+            f"{leaf.name}{self._describe(position, with_sizes)}"
+            for position, leaf in enumerate(self.structure.leaves)
+        ]
+        parts += [f"{place}: {kind}" for place, kind in self.structure.unchecked]
+        text = ", ".join(parts) + ("" if self.device == CPU else f" on {self.device}")
+        return f"{text} under {dtype_name(self.autocast)} autocast" if self.autocast else text
+
+    def copy(self) -> Inputs:
+        leaves = (
+            replace(leaf, stays_on_cpu=i in self.tensors and self.tensors[i].device != self.device)
+            for i, leaf in enumerate(self.structure.leaves)
+        )
+        copies = [copy_of(x) if isinstance(x, Tensor) else x for x in self.values]
+        inputs = Inputs(
+            tuple(copies),
+            replace(self.structure, leaves=tuple(leaves)),
+            self.differentiated,
+            coarsest(copies[position].dtype for position in self.differentiated),
+            self.device,
+            autocast=self.autocast,
+            oracle_device=self.device,
+        )
+        return without_float8_variables(inputs)
+
+    def _describe(self, position: int, with_sizes: bool) -> str:
+        value = self.values[position]
+        if not isinstance(value, Tensor):
+            is_size = type(value) in (int, float, torch.Size)
+            is_shown = _is_plain(value) and (with_sizes or not is_size)
+            return f"={value!r:.60}" if is_shown else f": {type(value).__name__}"
+        text = f": {str(value.dtype).removeprefix('torch.')}"
+        if with_sizes:
+            text += f"[{shape_text(tuple(value.shape)) if value.ndim else ''}]"
+            text += "" if value.is_contiguous() else f" with strides {value.stride()}"
+        is_constant = value.is_floating_point() and position not in self.differentiated
+        return f"{text} constant" if is_constant else text
+
+
+class RandomState:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._python, self._numpy = random.getstate(), np.random.get_state()
+        self._cpu = torch.get_rng_state()
+        self._card = torch.cuda.get_rng_state(device) if device.type == "cuda" else None
+
+    def restore(self) -> None:
+        random.setstate(self._python)
+        np.random.set_state(self._numpy)
+        torch.set_rng_state(self._cpu)
+        if self._card is not None:
+            torch.cuda.set_rng_state(self._card, self._device)
+
+
+@dataclass
+class RecordedCall:
+    target: Target
+    inputs: Inputs
+    step: int
+    threads: int
+    random_state: RandomState | None  # None if it draws nothing
+    # For each tensor that it returned. None until its backward has been reached.
+    cotangents: Cotangents | None = None
+    unused: frozenset[int] = frozenset()  # the results that have a backward, and got no gradient
+
+    @property
+    def has_cotangents(self) -> bool:
+        """Zero weights give zeros at first, and a gradient scaler overflows on purpose."""
+        given = [each for each in self.cotangents or () if each is not None]
+        return any(x.any() for x in given) and all(x.isfinite().all() for x in given)
+
+    @cached_property
+    def function(self) -> Callable[..., Any]:
+        return self.as_used(self.target.function)
+
+    def as_used(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Its tensors alone, detached where the script takes no gradient through them."""
+
+        def call(*args: Any, **kwargs: Any) -> list[Tensor]:
+            results = enumerate(tensors_in(function(*args, **kwargs)))
+            return [x.detach() if index in self.unused else x for index, (x, _) in results]
+
+        return call
+
+    def with_its_draws(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if self.random_state:
+                self.random_state.restore()
+            return function(*args, **kwargs)
+
+        return call
+
+
+def copy_of(tensor: Tensor) -> Tensor:
+    """On the CPU, with its strides, and without the rest of a storage that it is a slice of."""
+    tensor = as_real(tensor.detach())
+    if unusual_kind(tensor):
+        return tensor.to_dense().to(CPU, copy=True)
+    if type(tensor) is not Tensor:
+        raise TypeError(f"it is given a {type(tensor).__name__}, which cannot be copied")
+    offset = int(tensor.storage_offset()) % _ALIGNMENT
+    memory = torch.zeros(offset + _span(tensor), dtype=tensor.dtype, device=CPU)
+    memory[offset:].copy_(tensor.as_strided((_span(tensor),), (1,)))
+    return memory.as_strided(tensor.shape, tensor.stride(), offset)
+
+
+def _span(tensor: Tensor) -> int:
+    """The elements from its first to its last."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return 1 + sum((size - 1) * stride for size, stride in steps) if tensor.numel() else 0
+
+
+def _is_plain(value: object) -> bool:
+    if isinstance(value, tuple | list):
+        return all(map(_is_plain, value))
+    return isinstance(value, _SHOWN)

@@ -1,0 +1,218 @@
+"""Writes the source of an op for a recorded call."""
+
+import ast
+import keyword
+import os
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradmark.audit.child.calls import RecordedCall
+from gradmark.audit.child.judge import TOLERANCE
+from gradmark.audit.child.targets import FunctionTarget, Target, code_of
+from gradmark.audit.protocol import Basis, CallVerdict, OpDraft
+from gradmark.model.dtypes import dtype_name
+from gradmark.tensors.inputs import Inputs
+from gradmark.tensors.leaves import is_floating
+from gradmark.tensors.structure import Target as BuildTarget
+
+
+class _NotWritableError(Exception):
+    """The message says why no op file can hold this call."""
+
+
+def draft_op(
+    call: RecordedCall, verdict: CallVerdict, root: Path, data_file: Path | None
+) -> OpDraft | str:
+    inputs, imports = call.inputs, {"import torch", "from gradmark import Op"}
+    try:
+        definition, owner = _definition(call.target, root, imports)
+        arguments = _Arguments(call, data_file)
+    except _NotWritableError as error:
+        return str(error)
+    if data_file:
+        imports.add("from pathlib import Path")
+    function = f"{owner}.apply" if isinstance(call.target, FunctionTarget) else owner
+    source = _wrapper("recorded", function, arguments, call)
+    if verdict.basis is Basis.AUTOGRAD:
+        imports.add("from gradmark.audit.definitions import forward_of")
+        source = f"{_wrapper('reference', f'forward_of({owner})', arguments, call)}\n\n\n{source}"
+    options = ['gradient="surrogate"'] if verdict.basis is Basis.ITSELF else []
+    options += [f"constant={arguments.constants!r}"] if arguments.constants else []
+    written = sorted({arguments.name_of(position) for position in inputs.writable})
+    declared = [f"dtypes={[*verdict.dtypes]!r}", f"tolerance={TOLERANCE}"]
+    declared += [f"mutates={written!r}"] if written else []
+    return OpDraft(
+        tuple(imports),
+        definition,
+        source,
+        "reference" if verdict.basis is Basis.AUTOGRAD else "recorded",
+        arguments.source,
+        tuple(options),
+        tuple(declared),
+        arguments.shape,
+        (
+            ("dtype", dtype_name(inputs.dtype)),
+            ("device", inputs.device.type),
+            ("autocast", dtype_name(inputs.autocast) if inputs.autocast else "off"),
+        ),
+    )
+
+
+def _definition(target: Target, root: Path, imports: set[str]) -> tuple[str, str]:
+    """A statement that gets hold of the function, if an import does not, and then its name."""
+    is_class = isinstance(target, FunctionTarget)
+    owner = target.cls if isinstance(target, FunctionTarget) else target.source
+    name = owner.__qualname__ if is_class else target.name
+    if "<locals>" in name:
+        raise _NotWritableError("its class is made inside a function, so it cannot be imported")
+    module, code = getattr(owner, "__module__", "__main__"), code_of(target.source)
+    path = Path(getattr(sys.modules.get(module), "__file__", None) or code.co_filename)
+    path = Path(code.co_filename if module == "__main__" else path).resolve()
+    folder = path.parents[module.count(".") + (path.name == "__init__.py")]
+    is_importable = folder in (root, root / "src") or not (
+        folder.is_relative_to(root) or folder == Path(sys.path[0]).resolve()
+    )
+    if module != "__main__" and (is_importable or "site-packages" in path.parts):
+        if is_class:
+            imports.add(f"from {module} import {name.partition('.')[0]}")
+            return "", name
+        imports.add(f"import {module}  # noqa: F401 (it registers the op)")
+        return "", f"torch.ops.{name.replace('::', '.')}"
+    imports |= {"from pathlib import Path", "from gradmark.audit.definitions import definition"}
+    variable = name.rpartition(".")[2] if is_class else "library_op"
+    script = f"Path(__file__).parents[1] / {os.path.relpath(path, root)!r}"
+    return f"{variable} = definition({script}, {name!r})", variable
+
+
+def _wrapper(name: str, function: str, arguments: "_Arguments", call: RecordedCall) -> str:
+    passed = [f"{x}={x}" if x in call.inputs.structure.keywords else x for x in arguments.names]
+    head = f"def {name}({', '.join(arguments.names)}):\n"
+    made = f"{function}({', '.join(passed)})"
+    if not call.unused:
+        return f"{head}    return {made}"
+    return (
+        f"{head}    unused = {sorted(call.unused)}  # the script takes no gradient through these\n"
+        f"    results = [each for each in {made} if isinstance(each, torch.Tensor)]\n"
+        "    return [x.detach() if index in unused else x for index, x in enumerate(results)]"
+    )
+
+
+@dataclass
+class _Arguments:
+    """The source of `inputs`. Sizes that the first tensor has follow the op's shape."""
+
+    call: RecordedCall
+    data_file: Path | None
+    _data: list[Tensor] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        inputs: Inputs = self.call.inputs
+        self.shape = tuple(inputs.variables[0].shape) or (1,)
+        self._sizes = {size: f"d{i}" for i, size in [*enumerate(self.shape)][::-1] if size > 1}
+        natural = [inputs.natural(position, leaf) for position, leaf in enumerate(inputs.leaves)]
+        positional, keywords = inputs.structure.build(BuildTarget(natural))
+        known = self.call.target.argument_names
+        self.names = [
+            known[i] if i < len(known) and _is_free(known[i]) else f"argument_{i}"
+            for i in range(len(positional))
+        ] + [*keywords]
+        self.constants = [
+            self.name_of(position) + inputs.structure.leaves[position].places[0].suffix
+            for position, leaf in enumerate(inputs.leaves)
+            if is_floating(leaf) and position not in inputs.differentiated
+        ]
+        values = map(self._expression, [*positional, *keywords.values()])
+        lines = [f'        "{x}": {y},' for x, y in zip(self.names, values, strict=True)]
+        self.source = "\n".join(
+            ["def inputs(shape, dtype):", *self._opening(), "    return {", *lines, "    }"]
+        )
+        if self.data_file:
+            with self.data_file.open("xb") as file:
+                torch.save(self._data, file)
+
+    def name_of(self, position: int) -> str:
+        return self.names[self.call.inputs.structure.leaves[position].places[0].position]
+
+    def _opening(self) -> list[str]:
+        if self.data_file:
+            return [
+                f"    if tuple(shape) != {self.shape}:",
+                '        raise ValueError("the recorded tensors have one shape")',
+                '    data = torch.load(Path(__file__).with_suffix(".pt"))',
+            ]
+        names = ", ".join(f"d{index}" for index in range(len(self.shape)))
+        return [
+            "    # Drawn to resemble the script's values. Add any structure that they must have.",
+            f"    {names if self.shape[1:] else f'({names},)'} = shape",
+        ]
+
+    def _expression(self, value: Any) -> str:
+        if isinstance(value, Tensor):
+            return self._tensor(value)
+        if isinstance(value, list | tuple):
+            items = ", ".join(map(self._expression, value))
+            return f"[{items}]" if isinstance(value, list) else f"({items}{',' * len(value[:1])})"
+        if isinstance(value, dict):
+            return f"{{{', '.join(f'{k!r}: {self._expression(x)}' for k, x in value.items())}}}"
+        if isinstance(value, torch.dtype | torch.device):
+            return f"torch.{repr(value).removeprefix('torch.')}"
+        if isinstance(value, float):
+            return repr(float(value)) if value - value == 0 else f'float("{value}")'
+        try:
+            ast.literal_eval(repr(value))
+        except (ValueError, SyntaxError):
+            raise _NotWritableError(f"one of its arguments is a {type(value).__name__}") from None
+        return repr(value)
+
+    def _tensor(self, tensor: Tensor) -> str:
+        dtype = "dtype" if tensor.dtype == self.call.inputs.dtype else str(tensor.dtype)
+        if self.data_file:
+            self._data.append(tensor)
+            return f"data[{len(self._data) - 1}].to({dtype})"
+        # Drawn in the order of its memory, so that a transposed tensor is transposed again.
+        order = sorted(range(tensor.ndim), key=lambda axis: -tensor.stride(axis))
+        if tensor.is_contiguous() or 0 in tensor.stride():
+            order.sort()
+        is_first = tensor.shape == self.shape
+        sizes = [
+            f"d{x}" if is_first else self._sizes.get(tensor.shape[x], str(tensor.shape[x]))
+            for x in order
+        ]
+        shape = f"({', '.join(sizes)}{',' if len(sizes) == 1 else ''})"
+        text = f"{_resembling(tensor, shape, self._sizes)}.to({dtype})"
+        back = tuple(map(order.index, range(tensor.ndim)))
+        return text if order == sorted(order) else f"{text}.permute{back}"
+
+
+def _is_free(name: str) -> bool:
+    return not keyword.iskeyword(name) and name not in ("torch", "unused", "results")
+
+
+def _resembling(tensor: Tensor, shape: str, sizes: dict[int, str]) -> str:
+    """Only two digits of the values' range, mean and spread are given away."""
+    values = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+    values = values.double()[values.double().isfinite()]
+    if not values.numel():
+        return f"torch.zeros({shape})"
+    low, high, mean = float(values.min()), float(values.max()), float(values.mean())
+    if tensor.dtype == torch.bool:
+        return f"(torch.rand({shape}) < {mean:.2g})"
+    if not tensor.is_floating_point() and not tensor.is_complex():
+        # One negative value among others, such as -100, marks a label that is ignored.
+        low = 0 if low < 0 <= high and len(values[values < 0].unique()) == 1 else low
+        larger = [size for size in sizes if size > high >= size / 2]
+        end = sizes[min(larger)] if larger and low >= 0 else int(high) + 1
+        return f"torch.randint({0 if larger else int(low)}, {end}, {shape})"
+    if low == high:  # a weight that is still one would hide the terms that it multiplies
+        is_scalar = tensor.numel() == 1
+        drawn = f"({low:.2g} + 0.1 * torch.rand({shape}))"
+        return f"torch.full({shape}, {float(f'{low:.3g}')})" if is_scalar else drawn
+    if low >= 0:
+        return f"torch.empty({shape}).uniform_({low:.2g}, {high:.2g})"
+    kind = ", dtype=torch.cfloat" if tensor.is_complex() else ""
+    return f"torch.empty({shape}{kind}).normal_({mean:.2g}, {float(values.std()):.2g})"

@@ -1,0 +1,115 @@
+"""A worker's answers to the requests of an audit."""
+
+import importlib
+import os
+import statistics
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+import torch
+
+from gradmark.audit import protocol
+from gradmark.audit.child.calls import RecordedCall
+from gradmark.audit.child.drafts import draft_op
+from gradmark.audit.child.judge import CallJudge
+from gradmark.audit.child.recorder import Recorder
+from gradmark.audit.child.replay import NotReplayableError, require_replayable
+from gradmark.audit.protocol import Basis, CallAddress, CallCost, CallVerdict, OpDraft
+from gradmark.correctness.checker.probe_runner import ProbeRunner
+from gradmark.correctness.checker.subject import Subject
+from gradmark.correctness.checker.trial import NoEvidenceError
+from gradmark.measure.devices import device_for
+from gradmark.measure.workload import Workload
+from gradmark.model.audits import not_judged
+from gradmark.model.findings import Coverage
+from gradmark.model.records import Status
+from gradmark.model.shapes import Shape
+from gradmark.system.processes import limit_memory
+from gradmark.tensors.leaves import CPU
+from gradmark.tensors.tf32 import tf32
+from gradmark.workers.child.check_job import ProbeSteps
+from gradmark.workers.child.handlers import WorkerState, handles
+from gradmark.workers.protocol import CaseError
+
+MIN_TURNS = 3
+_recorder: Recorder
+_precise = ExitStack()  # holds TF32 off from one request to the next
+
+
+def prepare(recorder: Recorder) -> None:
+    """In the script's process, once for all its workers."""
+    global _recorder
+    _recorder = recorder
+    torch.set_anomaly_enabled(False)
+    importlib.import_module("torch.fx.experimental.symbolic_shapes")  # as any backward would
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # a function that prints would do so in each trial
+
+
+class _Probes(ProbeSteps):
+    def __init__(self, subject: Subject) -> None:
+        self._subject = subject
+        self._device = device_for(str(subject.usual.inputs.device))
+
+    def begin(self, probes: Sequence[str], sizes: Sequence[tuple[Shape, str]]) -> float:
+        start = time.perf_counter()
+        self._subject.evaluate(self._subject.inputs(), self._subject.usual.cotangents)
+        self._probe_runner = ProbeRunner(self._subject, probes)
+        return time.perf_counter() - start
+
+    def coverage(self) -> Coverage:
+        return Coverage()  # the verdict on the call has given it
+
+
+@handles(protocol.JudgeCall)
+def _judge_call(state: WorkerState, request: protocol.JudgeCall) -> CallVerdict:
+    call = _open(request.address, request.memory_limit)
+    try:
+        require_replayable(call)
+        return CallJudge(call, request.address.may_widen).verdict()
+    except (NotReplayableError, NoEvidenceError) as error:
+        return CallVerdict((not_judged(str(error).replace("the reference", "it")),), None)
+
+
+@handles(protocol.OpenProbes)
+def _open_probes(state: WorkerState, request: protocol.OpenProbes) -> None:
+    call = _open(request.address, request.memory_limit)
+    may_widen = request.address.may_widen and request.basis is not Basis.ITSELF
+    state.check = _Probes(CallJudge(call, may_widen).subject(request.basis))
+
+
+@handles(protocol.TimeCall)
+def _time_call(state: WorkerState, request: protocol.TimeCall) -> CallCost:
+    call = _open(request.address, None)
+    device = device_for(str(call.inputs.device))
+    function = call.function if call.unused else call.target.function
+    workload = Workload(function, call.inputs, 0, device)
+    workload.choose_variation()
+    workload.warm_up(discard_page_faults=False)
+    turns, deadline = [], time.perf_counter() + request.budget_s
+    while len(turns) < MIN_TURNS or time.perf_counter() < deadline:
+        turns.append(workload.take_turn())
+    total_ns = statistics.median(each for turn in turns for each in turn.samples_ns("total"))
+    memory = device.count_memory(workload.prepare)
+    return CallCost(total_ns / 1e9, memory.saved_bytes if memory else None)
+
+
+@handles(protocol.DraftOp)
+def _draft_op(state: WorkerState, request: protocol.DraftOp) -> OpDraft | str:
+    call = _open(request.address, None)
+    return draft_op(call, request.verdict, request.root, request.data_file)
+
+
+def _open(address: CallAddress, memory_limit: int | None) -> RecordedCall:
+    """With a limit it is to be judged, and without one it runs as in the script."""
+    call = _recorder.call_at(address.function, address.signature)
+    if call is None:
+        raise CaseError(Status.SKIPPED, "the script did not make this call when it was run again")
+    torch.set_num_threads(call.threads)
+    device_for(str(call.inputs.device)).select()
+    _precise.close()
+    if memory_limit:
+        _precise.enter_context(tf32(is_allowed=False))
+        if call.inputs.device == CPU and not torch.accelerator.is_available():
+            limit_memory(memory_limit)
+    return call

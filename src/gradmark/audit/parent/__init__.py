@@ -1,0 +1,1 @@
+"""The command's side of an audit. It imports no torch."""

@@ -1,0 +1,122 @@
+"""`--save`: op files and a suite for the recorded functions. It overwrites nothing."""
+
+import json
+import os
+import re
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from gradmark.audit.parent.auditor import JudgedCall
+from gradmark.audit.parent.script import ScriptProcess
+from gradmark.audit.protocol import DraftOp, OpDraft
+from gradmark.config.scaffold import create_file
+from gradmark.model.errors import GradmarkError
+from gradmark.workers.protocol import CaseError
+
+
+@dataclass
+class _SavedOp:
+    function: str
+    drafts: list[OpDraft] = field(default_factory=list)  # one for each of its cases
+    data: bytes | None = None
+
+
+def require_free_name(root: Path, name: str) -> None:
+    """Before the script runs, so that a mistake costs no time."""
+    if not re.fullmatch(r"[A-Za-z][\w-]*", name, re.ASCII):
+        raise GradmarkError(f"--save takes a name of letters, digits, - and _, not {name!r}")
+    if os.path.lexists(root / "suites" / f"{name}.toml"):
+        raise GradmarkError(f"suites/{name}.toml exists already; give --save another name")
+
+
+def save(
+    script: ScriptProcess,
+    judged: Mapping[str, Sequence[JudgedCall]],
+    root: Path,
+    name: str,
+    with_data: bool,
+    timeout: float,
+) -> Iterator[str]:
+    """Yields a line for each file that it wrote, and for each function that it could not."""
+    sweeps = []
+    for function, calls in judged.items():
+        ops: dict[object, _SavedOp] = {}
+        for call in calls:
+            draft, data = _draft(script, call, root, with_data, timeout)
+            if isinstance(draft, str):
+                yield f"left out {function}: {draft}"
+                break
+            key = call if with_data else (_without_numbers(draft.inputs), draft.function)
+            ops.setdefault(key, _SavedOp(function, data=data)).drafts.append(draft)
+        for op in ops.values():
+            op_name = _free_name(root, name, function)
+            files = {f"ops/{op_name}.py": _op_file(op_name, op).encode()}
+            files |= {f"ops/{op_name}.pt": op.data} if op.data else {}
+            yield from (" ".join(create_file(root, *each)) for each in files.items())
+            sweeps += _sweeps(op_name, op.drafts)
+    if sweeps:
+        text = "\n\n".join(["# The calls that `gradmark audit` recorded.", *sweeps]) + "\n"
+        yield " ".join(create_file(root, f"suites/{name}.toml", text.encode()))
+    else:
+        yield "no op could be saved, so there is no suite"
+
+
+def _draft(
+    script: ScriptProcess, call: JudgedCall, root: Path, with_data: bool, timeout: float
+) -> tuple[OpDraft | str, bytes | None]:
+    if call.verdict.basis is None:
+        return "it could not be replayed", None
+    with tempfile.TemporaryDirectory() as folder:
+        data_file = Path(folder, "data.pt") if with_data else None
+        try:
+            with script.worker() as worker:
+                draft = worker.call(DraftOp(call.address, call.verdict, root, data_file), timeout)
+        except CaseError as error:
+            return error.reason, None
+        return draft, data_file.read_bytes() if data_file and data_file.exists() else None
+
+
+def _without_numbers(source: str) -> str:
+    """Calls whose values differ only in their spread are cases of one op."""
+    return re.sub(r"(uniform_|normal_)\([^)]*\)", "", source)
+
+
+def _free_name(root: Path, suite: str, function: str) -> str:
+    words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", re.split(r"\.|::", function)[-1])
+    stem = re.sub(r"\W", "_", f"{suite}_{words}".lower(), flags=re.ASCII)
+    name, number = stem, 1
+    while any(os.path.lexists(root / "ops" / f"{name}{end}") for end in ("", ".py", ".pt")):
+        name = f"{stem}_{(number := number + 1)}"
+    return name
+
+
+def _op_file(name: str, op: _SavedOp) -> str:
+    draft = min(op.drafts, key=lambda each: (sum(each.shape), each.shape))
+    options = ["inputs=inputs", f"reference={draft.reference}", f"shapes=[{draft.shape}]"]
+    arguments = "".join(f"    {each},\n" for each in (f'"{name}"', *options, *draft.options))
+    declared = ", ".join(['"recorded"', *draft.implementation_options])
+    own = "# It is its own reference, so its gradient is held against finite differences.\n"
+    if draft.reference != "recorded" or 'gradient="surrogate"' in draft.options:
+        own = ""
+    order = ("from pathlib", "import torch", "import ", "from gradmark ", "from gradmark.", "")
+    imports = sorted(draft.imports, key=lambda x: ([*map(x.startswith, order)].index(True), x))
+    head = [f'"""{op.function}, as the script calls it."""', "\n".join(imports), draft.definition]
+    ending = f"{own}op = Op(\n{arguments})\nop.implementation({declared})(recorded)\n"
+    return "\n\n\n".join(["\n\n".join(filter(None, head)), draft.inputs, draft.function, ending])
+
+
+def _sweeps(name: str, drafts: Sequence[OpDraft]) -> list[str]:
+    shapes: dict[tuple[tuple[str, str], ...], dict[object, None]] = {}
+    for draft in drafts:
+        shapes.setdefault(draft.sweep, {})[draft.shape] = None
+    return [
+        "\n".join(
+            [
+                f'[[sweep]]\nop = "{name}"\nshape = {json.dumps([*sizes])}',
+                *(f'{key} = "{value}"' for key, value in axes if value not in ("cpu", "off")),
+            ]
+        )
+        for axes, sizes in shapes.items()
+    ]

@@ -1,0 +1,132 @@
+"""What the command and the script's process tell each other."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+from pathlib import Path
+
+from gradmark.model.findings import Finding
+from gradmark.model.shapes import Shape
+from gradmark.workers.requests import Request
+
+MAX_SIGNATURES = 16  # that are kept of one function
+
+
+@dataclass(frozen=True)
+class Launch:
+    """The first message to the script's process."""
+
+    script: str  # a path, or a module's name
+    is_module: bool
+    arguments: tuple[str, ...]
+    steps: int
+    max_recorded_bytes: int
+
+
+@dataclass(frozen=True)
+class SeenSignature:
+    text: str
+    calls: int
+    elements: int
+    kind: str  # the signature without its sizes, strides and numbers
+
+
+@dataclass(frozen=True)
+class SeenFunction:
+    name: str  # with its module; no other function of the recording has it
+    location: str
+    calls: int
+    signatures: tuple[SeenSignature, ...]  # those of which a call was kept
+    left_out: tuple[str, ...]  # what was not kept, and why
+
+
+@dataclass(frozen=True)
+class Recording:
+    """Sent after each backward pass and each new function, and last when the script has stopped."""
+
+    functions: tuple[SeenFunction, ...] = ()
+    steps: int = 0
+    step_s: float | None = None
+    uses_compile: bool = False
+    uses_second_order: bool = False
+    has_stopped: bool = False
+    failure: str | None = None
+    can_fork: bool = False  # or else the script's process is itself the one worker
+
+
+class Basis(Enum):
+    """What a function's backward is held against."""
+
+    AUTOGRAD = auto()  # through its forward
+    DIFFERENCES = auto()
+    ITSELF = auto()  # a surrogate, or a solver whose forward is a staircase
+
+
+@dataclass(frozen=True)
+class CallAddress:
+    function: str
+    signature: str  # its text
+    may_widen: bool = True  # whether it may be given a dtype that the script never gave it
+
+
+@dataclass(frozen=True)
+class CallVerdict:
+    findings: tuple[Finding, ...]
+    basis: Basis | None  # None if it could not be replayed
+    power: float | None = None
+    dtypes: tuple[str, ...] = ()  # in which it was judged
+
+
+@dataclass(frozen=True)
+class CallCost:
+    total_s: float
+    saved_bytes: int | None
+
+
+@dataclass(frozen=True)
+class OpDraft:
+    """The parts of an op file for one call. Those with the same `inputs` are one op."""
+
+    imports: tuple[str, ...]
+    definition: str  # a statement that binds `function`'s name, or nothing
+    function: str  # the source of a function named `recorded`
+    reference: str  # an expression
+    inputs: str  # the source of a function named `inputs`
+    options: tuple[str, ...]  # further arguments of `Op`
+    implementation_options: tuple[str, ...]
+    shape: Shape
+    sweep: tuple[tuple[str, str], ...]  # dtype, device and autocast
+
+
+@dataclass(frozen=True)
+class JudgeCall(Request[CallVerdict]):
+    activity = "its recorded call was judged"
+    address: CallAddress
+    memory_limit: int
+
+
+@dataclass(frozen=True)
+class OpenProbes(Request[None]):
+    """Takes the place of `OpenCheck`."""
+
+    activity = "its recorded call was replayed"
+    address: CallAddress
+    basis: Basis
+    memory_limit: int
+
+
+@dataclass(frozen=True)
+class TimeCall(Request[CallCost]):
+    activity = "being timed"
+    address: CallAddress
+    budget_s: float
+
+
+@dataclass(frozen=True)
+class DraftOp(Request[OpDraft | str]):
+    """Answered with the reason if no op can be written."""
+
+    activity = "its op was written"
+    address: CallAddress
+    verdict: CallVerdict
+    root: Path
+    data_file: Path | None  # where to put the recorded tensors, if they are wanted
