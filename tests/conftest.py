@@ -1,9 +1,11 @@
 import gc
 import os
+import shutil
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from playwright.sync_api import sync_playwright
 
 from support.projects import Project
 
@@ -60,3 +62,12 @@ def project(tmp_path):
 def shared_project(tmp_path_factory):
     """For a file whose tests read the outcome of one slow command."""
     return Project(tmp_path_factory.mktemp("shared") / "my project")
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (program := shutil.which("chromium") or shutil.which("chromium-browser")):
+        give_up = pytest.fail if os.environ.get("CI") else pytest.skip
+        give_up("no chromium on the PATH; `apt-get install chromium` provides it")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program)

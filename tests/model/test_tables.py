@@ -11,6 +11,7 @@ from gradmark.model.axes import AXES, NEWEST_FORMAT
 from gradmark.model.case import FIELDS, Case, Params
 from gradmark.model.errors import NewerFormatError
 from gradmark.model.metrics import ERRORS, JUDGED, METRICS, SIZES, TIMES
+from gradmark.model.records import ProcessSamples, Turn
 from gradmark.store.alert_log import AlertLog
 from gradmark.store.rows import from_row, to_row
 from support.records import CASE, measurement
@@ -59,6 +60,8 @@ def test_each_judged_metric_has_one_way_of_being_compared():
 def test_each_metric_is_stored_and_read_back():
     stored = [each.name for each in dataclasses.fields(measurement()) if each.name in METRICS]
     given = measurement(**{name: 7 + number for number, name in enumerate(stored)})
+    turn = Turn((10,), (20,), (25,), (15,))
+    given = dataclasses.replace(given, processes=(ProcessSamples((turn,), 0.5),))
     back = from_row(to_row(given, {}))
     values = [given.value(name) for name in METRICS]
     assert None not in values and [back.value(name) for name in METRICS] == values

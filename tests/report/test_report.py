@@ -2,13 +2,12 @@
 
 import csv
 import io
-import os
 import shutil
 from dataclasses import replace
 
 import pytest
 from markdown_it import MarkdownIt
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from gradmark.compare.comparator import Comparator
 from gradmark.config.settings import Settings
@@ -75,15 +74,6 @@ def written(shared_project):
     for name in ("report.html", "report.md"):
         assert shared_project.gradmark("report", "--out", name).code == 0
     return shared_project.root / "report.html"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (program := shutil.which("chromium") or shutil.which("chromium-browser")):
-        give_up = pytest.fail if os.environ.get("CI") else pytest.skip
-        give_up("no chromium on the PATH; `apt-get install chromium` provides it")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program)
 
 
 @pytest.fixture
@@ -207,7 +197,7 @@ def test_devices_are_compared_and_imported_results_claim_no_check(browser, proje
     report = report_on_store(
         Settings(results=str(project.root / "results")), project.root, "latest", pytest.fail
     )
-    assert "| 200 µs | 40.0× cpu | 190 µs, launch-bound |" in to_markdown(report)
+    assert "| 200 µs | 40.0× cpu | host 190 µs, launch-bound |" in to_markdown(report)
     page, trouble = browser.new_page(), []
     page.on("pageerror", lambda error: trouble.append(error))
     page.set_content(to_html(report))

@@ -37,7 +37,9 @@ def simulate(monkeypatch):
 
     def simulate(ratio, noise, cases=1):
         sides, settings = [Simulated(x, noise) for x in (1e-3, 1e-3 * ratio)], Settings()
-        comparator = pairing.comparator_for(SimpleNamespace(settings=settings), cases)
+        comparator = pairing.comparator_for(
+            SimpleNamespace(settings=settings, device_skip_reasons={}), cases
+        )
         return pairing.measure_until_decided(sides, comparator, 0, settings.compare_budget)
 
     monkeypatch.setattr(pairing, "run_round", run_round)

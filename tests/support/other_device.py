@@ -32,6 +32,7 @@ def register():
         is_available=lambda: True,
         current_device=lambda: 0,
         device_count=lambda: 1,
+        synchronize=lambda *device: None,
         _is_in_bad_fork=lambda: False,
         manual_seed_all=lambda seed: None,
         get_rng_state=lambda device: torch.get_rng_state(),

@@ -55,7 +55,8 @@ class Project:
             text=True,
             timeout=400,
         )
-        assert "Traceback" not in done.stderr, done.stderr
+        ours = "gradmark/" in done.stderr or arguments[:1] != ("audit",)  # or else the script's
+        assert not (ours and "Traceback" in done.stderr), done.stderr
         if "--json" in arguments and done.stdout:
             assert_pinned_fields(arguments, json.loads(done.stdout))
         return Outcome(done.returncode, done.stdout, done.stderr)

@@ -1,3 +1,4 @@
+import gradmark.audit.child.jobs  # noqa: F401 (it adds handlers)
 from gradmark.workers.child.handlers import HANDLERS
 from gradmark.workers.requests import Request
 

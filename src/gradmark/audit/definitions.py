@@ -90,7 +90,7 @@ def _open(path: Path) -> tuple[ModuleType, list[ast.stmt], set[int]]:
     module = ModuleType(".".join([*packages, f"_{path.stem}_definitions"]))
     module.__file__, module.__package__ = str(path), ".".join(packages)
     sys.modules[module.__name__] = module
-    statements = []
+    statements: list[ast.stmt] = []
     for statement in ast.parse(path.read_bytes(), str(path)).body:
         is_guard = isinstance(statement, ast.If) and "__name__" in _names(statement.test, ast.Load)
         statements += statement.body if is_guard else [statement]  # type: ignore[attr-defined]

@@ -8,7 +8,7 @@ from gradmark.model.findings import Finding
 from gradmark.model.shapes import Shape
 from gradmark.workers.requests import Request
 
-MAX_SIGNATURES = 16  # that are kept of one function
+MAX_SIGNATURES = 64  # that are kept of one function
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from gradmark.cli.output import print_json
 from gradmark.model.errors import GradmarkError
 
 if TYPE_CHECKING:
-    from gradmark.model.audits import Audit
+    from gradmark.model.audits import Audit, AuditedFunction
 
 
 def audit(
@@ -65,7 +65,8 @@ def audit(
         saving.require_free_name(project.root, save)
     launch = Launch(script, is_module, tuple(arguments or ()), steps, settings.max_recorded)
     with ScriptProcess(launch, settings.timeout) as process:
-        auditor, seen, rows = Auditor(process, settings), process.recording.functions, []
+        auditor, seen = Auditor(process, settings), process.recording.functions
+        rows: list[AuditedFunction] = []
         with console.progress_bar(len(seen)) as advance:
             for function in seen:
                 advance(function.name, len(rows))

@@ -34,7 +34,7 @@ def _parse_surrogates(given: object) -> dict[str, str]:
     """An unquoted key with dots in it makes tables in tables, and means the same."""
     if not isinstance(given, dict):
         raise ValueError(f'expected a table such as {{Round = "the reason"}}, not {given!r:.60}')
-    reasons = {}
+    reasons: dict[str, str] = {}
     for name, reason in given.items():
         if isinstance(reason, dict):
             reasons |= {f"{name}.{key}": why for key, why in _parse_surrogates(reason).items()}

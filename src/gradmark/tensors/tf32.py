@@ -24,9 +24,10 @@ def tf32(is_allowed: bool) -> Iterator[None]:
         with suppress(RuntimeError):  # they are at odds already
             stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
             torch.set_float32_matmul_precision("high" if is_allowed else "highest")
+        # Not through torch.backends.cudnn, which importing torch's test helpers makes read-only.
         with suppress(RuntimeError):
-            stack.callback(setattr, backends.cudnn, "allow_tf32", backends.cudnn.allow_tf32)
-            backends.cudnn.allow_tf32 = is_allowed
+            stack.callback(torch._C._set_cudnn_allow_tf32, backends.cudnn.allow_tf32)
+            torch._C._set_cudnn_allow_tf32(is_allowed)
         for each in _users():
             each.fp32_precision = "tf32" if is_allowed else "ieee"
         yield

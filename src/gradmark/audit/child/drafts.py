@@ -175,7 +175,7 @@ class _Arguments:
             self._data.append(tensor)
             return f"data[{len(self._data) - 1}].to({dtype})"
         # Drawn in the order of its memory, so that a transposed tensor is transposed again.
-        order = sorted(range(tensor.ndim), key=lambda axis: -tensor.stride(axis))
+        order = sorted(range(tensor.ndim), key=lambda axis: -tensor.stride()[axis])
         if tensor.is_contiguous() or 0 in tensor.stride():
             order.sort()
         is_first = tensor.shape == self.shape

@@ -61,7 +61,7 @@ def _watch_backward_passes(recorder: Recorder) -> None:
         call = functools.partial(run, outputs, seeds, keeps, creates, *args, **kw)
         return recorder.backward_pass(call, outputs, creates) if recorder.is_on else call()
 
-    torch.autograd._engine_run_backward = watched  # type: ignore[attr-defined]
+    torch.autograd._engine_run_backward = watched  # type: ignore[attr-defined, assignment]
 
 
 def _keep_compiled_code_eager(recorder: Recorder) -> None:

@@ -23,7 +23,7 @@ from gradmark.measure.devices import device_for
 from gradmark.measure.workload import Workload
 from gradmark.model.audits import not_judged
 from gradmark.model.findings import Coverage
-from gradmark.model.records import Status
+from gradmark.model.records import Status, Turn
 from gradmark.model.shapes import Shape
 from gradmark.system.processes import limit_memory
 from gradmark.tensors.leaves import CPU
@@ -86,7 +86,8 @@ def _time_call(state: WorkerState, request: protocol.TimeCall) -> CallCost:
     workload = Workload(function, call.inputs, 0, device)
     workload.choose_variation()
     workload.warm_up(discard_page_faults=False)
-    turns, deadline = [], time.perf_counter() + request.budget_s
+    turns: list[Turn] = []
+    deadline = time.perf_counter() + request.budget_s
     while len(turns) < MIN_TURNS or time.perf_counter() < deadline:
         turns.append(workload.take_turn())
     total_ns = statistics.median(each for turn in turns for each in turn.samples_ns("total"))

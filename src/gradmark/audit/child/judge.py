@@ -18,7 +18,7 @@ from gradmark.correctness.checker.causes import diagnose
 from gradmark.correctness.checker.coverage import coverage_of
 from gradmark.correctness.checker.differences import contradiction, power_of_differences
 from gradmark.correctness.checker.given import drawing_from
-from gradmark.correctness.checker.subject import Subject
+from gradmark.correctness.checker.subject import NO_EXTRA_TOLERANCE, ExtraTolerance, Subject
 from gradmark.correctness.checker.trial import Fault, NoEvidenceError, RaisedError, Trial
 from gradmark.correctness.checker.wording import write_up
 from gradmark.correctness.oracle import Mismatch
@@ -42,6 +42,24 @@ _SOLVER = (
 _NO_COTANGENT = "judged with drawn cotangents alone, since none of the script's could be kept"
 
 
+class _MaybeASolver(Subject):
+    """Fine differences see only the stairs of a bisection, and wide ones span them."""
+
+    def judge(
+        self,
+        inputs: Inputs,
+        cotangents: Cotangents | None = None,
+        extra: ExtraTolerance = NO_EXTRA_TOLERANCE,
+    ) -> Fault | None:
+        fault = super().judge(inputs, cotangents, extra)
+        if fault is None or self.has_oracle:
+            return fault
+        reference = self.oracle(inputs, fault.cotangents).reference
+        indices = range(len(inputs.differentiated))
+        is_matched = all(Slopes(reference, index).is_matched_by_wide_steps() for index in indices)
+        return None if is_matched and contradiction(reference, TOLERANCE) else fault
+
+
 @dataclass(frozen=True)
 class _Found:
     label: str
@@ -56,7 +74,7 @@ class _Found:
 
 class CallJudge:
     def __init__(self, call: RecordedCall, may_widen: bool) -> None:
-        self._call = call
+        self._call, self._may_widen = call, may_widen
         self._wide = widest_dtype(call) if may_widen else None
 
     def subject(self, basis: Basis) -> Subject:
@@ -76,13 +94,18 @@ class CallJudge:
             finding = Finding("agreement", Status.SUSPECT, f"{NOT_THE_DERIVATIVE}: {evidence}")
             return CallVerdict((finding,), Basis.ITSELF)
         if found := self._first_fault(own):
-            if self._is_a_staircase(found):
-                return CallVerdict((Finding("agreement", Status.OK, _SOLVER, True),), Basis.ITSELF)
             # Autograd can say more of where and why, if it finds the fault too.
             clearer = self._first_fault(self._by_autograd) if self._by_autograd else None
             basis = Basis.AUTOGRAD if clearer else Basis.DIFFERENCES
             return CallVerdict(((clearer or found).finding(Status.WRONG),), basis)
         power = power_of_differences(own.usual, TOLERANCE)
+        if found := self._fault_by_wide_steps():  # fine ones may be lost in a solver's stairs
+            return CallVerdict((found.finding(Status.WRONG),), Basis.DIFFERENCES)
+        slopes = [Slopes(own.usual, index) for index in range(len(own.usual.inputs.variables))]
+        if any(map(Slopes.is_a_staircase, slopes)) and all(
+            map(Slopes.is_matched_by_wide_steps, slopes)
+        ):
+            return CallVerdict((Finding("agreement", Status.OK, _SOLVER, True),), Basis.ITSELF)
         if self._by_autograd and (verdict := self._verdict_by_autograd(self._by_autograd, power)):
             return verdict
         return CallVerdict(tuple(caveats_from([], [], power)), Basis.DIFFERENCES, power)
@@ -121,13 +144,16 @@ class CallJudge:
         )
         return next(filter(None, found), None)
 
-    def _is_a_staircase(self, found: _Found) -> bool:
-        fault = found.fault
-        reference = found.subject.oracle(fault.inputs, fault.cotangents).reference
-        if contradiction(reference, TOLERANCE) is None:  # the fault is of another kind
-            return False
-        indices = range(len(fault.inputs.differentiated))
-        return all(Slopes(reference, index).is_matched_by_wide_steps() for index in indices)
+    def _fault_by_wide_steps(self) -> _Found | None:
+        usual = self._by_differences.usual
+        for index, position in enumerate(usual.inputs.differentiated):
+            if text := Slopes(usual, index).contradiction_by_wide_steps():
+                mismatch = Mismatch(True, position, usual.inputs.name_of(position), text)
+                fault = Fault(
+                    mismatch, usual.inputs, usual.cotangents, cause="a wrong formula in backward"
+                )
+                return _Found("the script's inputs", fault, self._by_differences)
+        return None
 
     def _first_fault(self, subject: Subject) -> _Found | None:
         for label, judged, inputs, cotangents in self._trials(subject):
@@ -166,7 +192,7 @@ class CallJudge:
             inputs = draw(shape, dtype, seed)
             return widened(inputs, dtype) if dtype == wide != given.dtype else inputs
 
-        return Subject(
+        return _MaybeASolver(
             function,
             own_reference(function, wide is not None, wide or torch.float64),
             has_oracle=False,
@@ -181,6 +207,8 @@ class CallJudge:
     @cached_property
     def _by_autograd(self) -> Subject | None:
         """None unless autograd gets through forward, to gradients that differences accept."""
+        if not self._may_widen:
+            return None
         target, own = self._call.target, self._by_differences
         forward = forward_of(target.cls if isinstance(target, FunctionTarget) else target.op)
         subject = replace(own, reference=self._call.as_used(forward), has_oracle=True)

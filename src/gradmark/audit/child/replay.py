@@ -33,8 +33,9 @@ def require_replayable(call: RecordedCall) -> None:
     if not call.inputs.differentiated:
         raise NotReplayableError("; ".join(call.inputs.unchecked) or "it differentiates no tensor")
     is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    guard: Any = _RefusingCollectives if is_distributed else nullcontext
     try:
-        with _RefusingCollectives() if is_distributed else nullcontext():
+        with guard():
             count, first = _answer(call.function, call.inputs)
         second = _answer(call.function, call.inputs)[1]
     except NotReplayableError:

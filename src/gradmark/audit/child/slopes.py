@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from gradmark.correctness.checker.wide_differences import weighted_outputs
+from gradmark.correctness.oracle import distinct
 from gradmark.correctness.reference import Reference, finite_or_zero
 from gradmark.tensors.calls import call_forward, map_cotangents
 from gradmark.tensors.leaves import have_equal_values
@@ -44,17 +45,39 @@ class Slopes:
             return None
         return self._evidence_of_flatness() or self._evidence_of_straight_through()
 
+    def is_a_staircase(self) -> bool:
+        """Whether most results follow a small change, and ignore one that float64 could show."""
+        direction = self._reach() * self._random_numbers()
+        tiny, small = (self._change(step * direction).count_nonzero() for step in (1e-11, _STEP))
+        return self._reference.precision == torch.float64 and bool(2 * tiny < small)
+
     def is_matched_by_wide_steps(self) -> bool:
         """Whether two steps in a row confirm the gradient, along each of three directions."""
         for _ in range(3):
-            uniform = torch.rand(self._values.shape, generator=self._generator).double()
-            direction = self._reach() * (2 * uniform - 1)
+            direction = self._reach() * self._random_numbers()
             terms = self.gradient * direction
-            errors = [abs(self._slope(direction, x) - float(terms.sum())) for x in _WIDE_STEPS]
-            pairs = itertools.pairwise(errors)
-            if not any(max(a, b) <= 3e-3 * float(terms.norm()) for a, b in pairs if a + b >= 0):
+            errors = (abs(self._slope(direction, x) - float(terms.sum())) for x in _WIDE_STEPS)
+            allowed = 3e-3 * float(terms.norm())
+            if not any(a <= allowed and b <= allowed for a, b in itertools.pairwise(errors)):
                 return False
         return True
+
+    def contradiction_by_wide_steps(self) -> str | None:
+        """Three steps in a row must give one slope, with no sign of a kink."""
+        # Tied values stay put: at a median's tie both sides agree on a slope that is no derivative.
+        _, kinds, counts = self._values.unique(return_inverse=True, return_counts=True)
+        direction = self._reach() * self.gradient.sign() * (counts[kinds] == 1)
+        claimed, slopes = float((self.gradient * direction).sum()), []
+        for step in _WIDE_STEPS[2:] if claimed and self._epsilon < 1e-6 else ():
+            above, below = self._change(step * direction), self._change(-step * direction)
+            slopes.append(float((above - below).sum()) / (2 * step))
+            last, bend = slopes[-3:], float((above + below).abs().sum()) / (2 * step)
+            if (gap := abs(slopes[-1] - claimed)) <= 0.005 * claimed:
+                break
+            if len(last) == 3 and gap > 8 * (max(last) - min(last) + bend):
+                got, wanted = distinct(claimed, slopes[-1])
+                return f"gives the slope {got} along its own signs, and finite differences {wanted}"
+        return None
 
     def sides_with(self, other: Tensor) -> bool | None:
         """Whether finite differences take the side of another gradient, where the two differ."""
@@ -87,7 +110,7 @@ class Slopes:
         step = max(_STEP, 4 * self._epsilon) * self._size
         claim = "and backward gives it a gradient"
         if self._is_visible(self.gradient.abs().sum() * step):
-            changed = self._change(step * self.gradient.sign()).count_nonzero()
+            changed = self._change(step * self._random_numbers().sign()).count_nonzero()
             if self._epsilon < _STEP and changed <= 0.1 * self._centre.count_nonzero():
                 return f"forward is flat in {self._name}, as a rounding is, {claim}"
         visible = self._is_visible(self.gradient.abs() * step).reshape(-1).nonzero()[:, 0]
@@ -126,6 +149,9 @@ class Slopes:
         moved = torch.zeros(self._values.shape, dtype=torch.float64)
         moved.view(-1)[element] = step
         return moved
+
+    def _random_numbers(self) -> Tensor:
+        return 2 * torch.rand(self._values.shape, generator=self._generator).double() - 1
 
     def _reach(self) -> Tensor:
         return finite_or_zero(self._values.abs().where(self._values != 0, self._size))

@@ -1,0 +1,135 @@
+"""Real scripts, with functions whose faults are known."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from playwright.sync_api import expect
+
+from support.projects import SETTINGS
+
+SCRIPTS = Path(__file__).parent / "scripts"
+
+
+def statuses(done):
+    return {row["function"].rpartition(".")[2]: row["status"] for row in done.json}
+
+
+def messages(done, name):
+    return "\n".join(each["message"] for each in done.by("function")[name]["findings"])
+
+
+@pytest.fixture(scope="module")
+def with_entmax(shared_project):
+    shutil.copy(SCRIPTS / "with_entmax.py", shared_project.root / "train.py")
+    options = "--json", "--save", "mine", "--report", "audit.html", "--report", "audit.md"
+    return shared_project.gradmark("audit", *options, "train.py")
+
+
+def test_the_two_faults_are_wrong_and_nothing_else_is(with_entmax):
+    assert with_entmax.code == 3
+    assert statuses(with_entmax) == {
+        **dict.fromkeys(["Gate", "mine::cube"], "wrong"),
+        **dict.fromkeys(["Round", "Rev"], "suspect"),
+        **dict.fromkeys(
+            ["Entmax15Function", "EntmaxBisectFunction", "SparsemaxLossFunction"], "ok"
+        ),
+    }
+    assert [row["status"] for row in with_entmax.json][:4] == ["wrong"] * 2 + ["suspect"] * 2
+    assert "1.03 times the true one" in messages(with_entmax, "mine::cube")
+    assert "not the derivative: forward is flat" in messages(with_entmax, "Round")
+    assert "unchanged, and backward -0.5 times" in messages(with_entmax, "Rev")
+
+
+def test_a_row_has_its_place_inputs_calls_and_cost(with_entmax):
+    row = with_entmax.by("function")["entmax.root_finding.EntmaxBisectFunction"]
+    assert row["location"].startswith("entmax/root_finding.py:") and row["calls"] == 6
+    assert [x.split(", ")[:2] for x in row["inputs"]] == [
+        ["X: float32[16x64]", "alpha=1.3"],
+        ["X: float32[16x64]", "alpha=1.5"],
+    ]
+    assert row["total_s"] > 0 and 0 < row["share"] <= 1 and row["saved_bytes"] > 0
+    assert "loss " in with_entmax.err
+
+
+def test_both_reports_show_the_findings(shared_project, with_entmax, browser):
+    assert "| wrong | Gate | train.py:" in (shared_project.root / "audit.md").read_text()
+    page = browser.new_page()
+    page.goto((shared_project.root / "audit.html").as_uri())
+    expect(page.locator("h1")).to_contain_text("4 functions need attention: 2 wrong, 2 suspect")
+    expect(page.locator("#audit")).to_contain_text("1.03 times the true one")
+
+
+def test_the_saved_suite_runs_and_follows_the_script(shared_project, with_entmax):
+    def wrong(*options):
+        rows = shared_project.gradmark("run", "mine", "--json", *options).json
+        assert rows and {row["status"] for row in rows} <= {"ok", "wrong"}
+        assert all(row["shape"] in ([16, 64], [16, 10]) for row in rows)
+        return {row["op"] for row in rows if row["status"] == "wrong"}
+
+    assert wrong() == {"mine_gate", "mine_cube"}
+    assert {each.suffix for each in (shared_project.root / "ops").glob("*.*")} == {".py"}
+    script = shared_project.root / "train.py"
+    script.write_text(script.read_text().replace("3.09", "3"))
+    assert wrong("--op", "mine_cube") == set()
+    again = shared_project.gradmark("audit", "--save", "mine", "train.py")
+    assert again.code == 2 and "suites/mine.toml exists already" in again.err
+
+
+def test_functions_that_are_easy_to_misjudge(project):
+    listed = '[tool.gradmark.surrogates]\nListed = "it trains better"\nGone = "no longer used"\n'
+    project.write("pyproject.toml", SETTINGS + listed)
+    script = SCRIPTS / "odd_functions.py"
+    done = project.gradmark("audit", "--json", script, GLOO_SOCKET_IFNAME="lo")
+    expected = dict(x.split()[1:] for x in done.err.splitlines() if x.startswith("expect "))
+    assert len(expected) == 19 and statuses(done) == expected
+    assert "not judged: it is a collective" in messages(done, "Collective")
+    assert "its own generator" in messages(done, "OwnGenerator")
+    assert "on purpose: it trains better" in messages(done, "Listed")
+    assert "not checked through output 1" in messages(done, "WithStatistics")
+    assert "'Gone', which the script did not call" in done.err
+
+
+@pytest.mark.parametrize("wrong", [[], ["RMS", "gpt::swiglu"]])
+def test_a_compiled_transformer_under_autocast_with_checkpointing(project, wrong):
+    arguments = ["--faults"] if wrong else []
+    done = project.gradmark("audit", "--json", SCRIPTS / "transformer.py", *arguments)
+    calls = {"RMS": 12, "gpt::swiglu": 6, "Drop": 6, "Lin": 6, "CE": 3}
+    assert statuses(done) == {name: "wrong" if name in wrong else "ok" for name in calls}
+    assert {row["function"]: row["calls"] for row in done.json} == calls
+    assert all(x.endswith("bfloat16 autocast") for row in done.json for x in row["inputs"])
+    assert "torch.compile was off" in done.err
+
+
+ON_A_CARD = """
+import ctypes, sys, torch
+sys.path.insert(0, {tests!r})
+if "{device}" == "card":
+    from support.other_device import register
+    register()
+    torch.accelerator.is_available = lambda: True
+open("runs", "a").write(".")
+
+def scaling(name, by, crashes=False):
+    def forward(ctx, x):
+        if crashes and not x.is_contiguous():
+            ctypes.string_at(0)
+        return 2 * x
+    methods = dict(forward=staticmethod(forward), backward=staticmethod(lambda ctx, g: by * g))
+    return type(name, (torch.autograd.Function,), methods).apply
+
+functions = [scaling("Crashes", 2, True), scaling("Right", 2), scaling("Off", 2.1)]
+x = torch.randn(8, 16).to("{device}").requires_grad_()
+while True:
+    sum(each(x).square().sum() for each in functions).backward()
+"""
+
+
+@pytest.mark.parametrize("device", ["card", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_on_a_card_the_script_is_the_worker_and_runs_again_after_a_crash(project, device):
+    project.write("train.py", ON_A_CARD.format(tests=os.fspath(SCRIPTS.parents[1]), device=device))
+    done = project.gradmark("audit", "--json", "train.py")
+    assert statuses(done) == {"Crashes": "crashed", "Right": "ok", "Off": "wrong"}
+    assert all(f" on {device}" in row["inputs"][0] for row in done.json)
+    assert 2 <= len((project.root / "runs").read_text()) <= 4
