@@ -46,10 +46,11 @@ class Slopes:
         return self._evidence_of_flatness() or self._evidence_of_straight_through()
 
     def is_a_staircase(self) -> bool:
-        """Whether most results follow a small change, and ignore one that float64 could show."""
+        """Whether the results follow a small change in one way, and a tiny one in another."""
         direction = self._reach() * self._random_numbers()
-        tiny, small = (self._change(step * direction).count_nonzero() for step in (1e-11, _STEP))
-        return self._reference.precision == torch.float64 and bool(2 * tiny < small)
+        tiny, small = (self._change(step * direction) / step for step in (1e-10, _STEP))
+        is_exact = self._reference.precision == torch.float64
+        return is_exact and bool((tiny - small).norm() > 0.3 * small.norm())
 
     def is_matched_by_wide_steps(self) -> bool:
         """Whether two steps in a row confirm the gradient, along each of three directions."""
