@@ -1,7 +1,8 @@
 """Checks and casts that run before any kernel."""
 
-import math
+import operator
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,10 +22,23 @@ def require_option(name: str, value: object, options: Sequence[str]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(options)}, not {value!r}")
 
 
+def as_integer(name: str, value: Any) -> int:
+    """NumPy's integers too."""
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    return operator.index(value)
+
+
+def as_flag(name: str, value: object) -> bool:
+    """Any text would count as true, "no" included."""
+    if value is not None and value not in (False, True):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+    return bool(value)
+
+
 def from_the_end(dim: int, tensor: Tensor) -> int:
     """`dim` as a negative index, which stays valid under vmap. A 0-d tensor counts as 1-d."""
-    if not isinstance(dim, int) or isinstance(dim, bool):
-        raise TypeError(f"dim must be an integer, not {dim!r}")
+    dim = dim if type(dim) is int else as_integer("dim", dim)
     rank = max(tensor.ndim, 1)
     if not -rank <= dim < rank:
         raise ValueError(f"dim {dim} is out of range for a tensor of {tensor.ndim} dimensions")
@@ -85,9 +99,13 @@ def broadcast_shape(*shapes: Sequence[int]) -> tuple[int, ...]:
     return tuple(result)
 
 
-def require_positive(name: str, value: float) -> float:
+def require_width(name: str, value: float, dtype: torch.dtype) -> float:
+    """A divisor, such as a σ or a temperature, that the working dtype can hold and invert."""
     if isinstance(value, Tensor) and value.requires_grad:
         raise TypeError(f"{name} gets no gradient; pass a number")
-    if not 0 < value < math.inf:
-        raise ValueError(f"{name} must be finite and above 0, not {value}")
+    low, high = (1e-300, 1e300) if dtype == torch.float64 else (1e-37, 1e36)
+    if not low <= value <= high:
+        raise ValueError(
+            f"{name} must be above 0, and from {low} to {high} for {dtype}, not {value}"
+        )
     return float(value)

@@ -1,44 +1,90 @@
-"""Autograd Functions that work under every transform, and cost little outside them."""
+"""Autograd Functions that work under every transform and in export, and cost little otherwise."""
 
 import functools
 import types
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, TypeVar
 
 import torch
+from torch import Tensor
 from torch._functorch.utils import unwrap_dead_wrappers
+from torch.autograd import forward_ad
+
+from .choice import Chooser
+from .kernels import Kernel, library
 
 
 class Function(torch.autograd.Function):
-    """Subclasses define `forward`, `setup_context` and `backward`, and are called by `apply`."""
+    """Subclasses define `forward`, `setup_context`, `backward` and `tangent`.
+
+    They are declared with `operator`, and called by `apply`.
+    """
 
     generate_vmap_rule = True
+    operator: ClassVar[Kernel]
+
+    @staticmethod
+    def tangent(ctx: Any, saved: Sequence[Any], *tangents: Any) -> Any:
+        """The JVP. It has another name, since torch.compile refuses a Function with a `jvp`."""
+        raise NotImplementedError
+
+
+AnyFunction = TypeVar("AnyFunction", bound=type[Function])
+
+
+def operator(
+    name: str, schema: str, shapes: Kernel, choose: Chooser | None = None
+) -> Callable[[AnyFunction], AnyFunction]:
+    """Also make the Function `gradmark::<name>`: export would inline it, and lose its backward.
+
+    `shapes` returns empty, contiguous tensors like its results. `choose` loads the implementation
+    that its last argument names, for a program that was saved in another process.
+    """
+
+    def declare(function: AnyFunction) -> AnyFunction:
+        library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
+        op = function.operator = getattr(torch.ops.gradmark, name).default
+
+        def compute(*arguments: Any) -> Any:
+            if choose:
+                choose(arguments[-1], arguments[0].is_cpu)
+            results = function.forward(*arguments)
+            return _dense(results) if isinstance(results, Tensor) else tuple(map(_dense, results))
+
+        def below_autograd(*arguments: Any) -> Any:
+            with torch._C._AutoDispatchBelowAutograd():
+                return op(*arguments)
+
+        library.impl(name, compute, "CompositeExplicitAutograd")
+        library.impl(name, shapes, "Meta")
+        library.impl(name, _straight_through_cpp(function, below_autograd), "Autograd")
+        return function
+
+    return declare
 
 
 def is_transformed() -> bool:
-    """Whether torch.compile or a torch.func transform is tracing this call."""
-    return torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
+    """Whether a compiler, a tracer, a torch.func transform or forward mode is watching."""
+    return torch.compiler.is_compiling() or torch._C._is_tracing() or _has_tangents_or_levels()
 
 
 def apply(function: type[Function], *arguments: Any) -> Any:
     """`function.apply`, less the 50 µs that it spends on what only transforms need."""
-    if is_transformed():
-        return function.apply(*arguments)  # type: ignore[no-untyped-call]
+    if torch.compiler.is_compiling():
+        is_exporting = torch.compiler.is_exporting()
+        return function.operator(*arguments) if is_exporting else function.apply(*arguments)  # type: ignore[no-untyped-call]
+    if torch._C._are_functorch_transforms_active():
+        return _with_jvp(function).apply(*arguments)  # type: ignore[no-untyped-call]
+    if torch._C._is_tracing():
+        return function.operator(*arguments)
     return _direct(function)(*unwrap_dead_wrappers(arguments))
 
 
-@functools.cache
-def _direct(function: type[Function]) -> Callable[..., Any]:
-    """The same Function with no separate `setup_context`, called straight through C++."""
-
-    def forward(ctx: Any, *arguments: Any) -> Any:
-        output = function.forward(*arguments)
-        function.setup_context(ctx, arguments, output)
-        return output
-
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(function.backward)}
-    twin = type(function.__name__, (torch.autograd.Function,), methods)
-    return super(torch.autograd.Function, twin).apply  # type: ignore[misc, no-any-return]
+def save(ctx: Any, *tensors: Tensor | None) -> None:
+    """For `backward` and for `tangent`."""
+    ctx.save_for_backward(*tensors)
+    if not torch.compiler.is_compiling():
+        ctx.save_for_forward(*tensors)
 
 
 def leave_absent_gradients(ctx: Any) -> None:
@@ -49,7 +95,60 @@ def leave_absent_gradients(ctx: Any) -> None:
 
 def needs_graph() -> bool:
     """Whether this backward will be differentiated. If so it runs as torch ops, not a kernel."""
-    return torch.is_grad_enabled()
+    return torch.is_grad_enabled() or forward_ad._current_level >= 0
+
+
+def _has_tangents_or_levels() -> bool:
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    is_dense = tensor.is_contiguous() and not tensor.storage_offset()
+    return tensor if is_dense else tensor.clone(memory_format=torch.contiguous_format)
+
+
+@functools.cache
+def _with_jvp(function: type[Function]) -> type[Function]:
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        # Torch switches forward mode off here, so an outer `jacfwd` would find zeros.
+        with forward_ad._set_fwd_grad_enabled(True):
+            saved = [_primal(each) for each in ctx.saved_tensors]
+            return function.tangent(ctx, saved, *tangents)
+
+    return type(function.__name__, (function,), {"jvp": staticmethod(jvp)})
+
+
+def _primal(saved: Tensor | None) -> Tensor | None:
+    """Without its tangent at the level that is being computed."""
+    if saved is None or not saved.is_floating_point():
+        return saved
+    if not torch._C._functorch.is_batchedtensor(saved):
+        return forward_ad.unpack_dual(saved).primal
+    functorch = torch._C._functorch  # unpack_dual has no batching rule
+    inner = _primal(functorch.get_unwrapped(saved))
+    assert inner is not None
+    return functorch._add_batch_dim(
+        inner, functorch.maybe_get_bdim(saved), functorch.maybe_get_level(saved)
+    )
+
+
+@functools.cache
+def _direct(function: type[Function]) -> Kernel:
+    return _straight_through_cpp(function, function.forward)
+
+
+def _straight_through_cpp(function: type[Function], compute: Kernel) -> Kernel:
+    """The `apply` of the same Function with no separate `setup_context`, and no Python in it."""
+
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        output = compute(*arguments)
+        function.setup_context(ctx, arguments, output)
+        return output
+
+    methods = {"forward": forward, "backward": function.backward, "jvp": _with_jvp(function).jvp}
+    members = {name: staticmethod(method) for name, method in methods.items()}
+    twin = type(function.__name__, (torch.autograd.Function,), members)
+    return super(torch.autograd.Function, twin).apply  # type: ignore[misc, no-any-return]
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:

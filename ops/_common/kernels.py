@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 Kernel = Callable[..., Any]
-_library = torch.library.Library("gradmark", "FRAGMENT")
+library = torch.library.Library("gradmark", "FRAGMENT")
 
 
 def over_leading_dimension(kernel: Kernel, info: Any, dims: Any, *arguments: Any) -> Any:
@@ -48,11 +48,11 @@ def declare(
     kernels = {}
     for implementation in implementations:
         full_name = f"{name}_{implementation}"
-        _library.define(full_name + schema, tags=(torch.Tag.pt2_compliant_tag,))
+        library.define(full_name + schema, tags=(torch.Tag.pt2_compliant_tag,))
         kernel = kernels[implementation] = getattr(torch.ops.gradmark, full_name).default
         # Not register_fake, which spends 10 ms a call looking up its caller's source.
-        _library.impl(full_name, shapes, "Meta")
-        torch.library.register_vmap(kernel, partial(batching, kernel), lib=_library)
+        library.impl(full_name, shapes, "Meta")
+        torch.library.register_vmap(kernel, partial(batching, kernel), lib=library)
     return kernels
 
 
@@ -60,7 +60,7 @@ def supplies(name: str, backend: str = "CPU") -> Callable[[Kernel], Kernel]:
     """Make the decorated function the code of a declared kernel."""
 
     def register(function: Kernel) -> Kernel:
-        _library.impl(name, function, backend)
+        library.impl(name, function, backend)
         return function
 
     return register

@@ -40,3 +40,10 @@ def extreme(rows: Tensor, is_max: bool) -> Tensor:
     if rows.shape[-1] == 0:
         return rows.sum(-1) + (-math.inf if is_max else math.inf)
     return rows.amax(-1) if is_max else rows.amin(-1)
+
+
+def scale_below(rows: Tensor, limit: float) -> Tensor:
+    """For each row, the power of two, at most 1, that takes it to about `limit` or below."""
+    largest = extreme(rows.detach().abs(), is_max=True).unsqueeze(-1)
+    excess = (largest / limit).nan_to_num(1.0, 1.0, 1.0).clamp(min=1)
+    return (-excess.log2().floor()).exp2()

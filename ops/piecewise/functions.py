@@ -4,25 +4,12 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from .._common import choice
 from .._common.arguments import broadcast_shape, cast, promoted
 from .._common.autograd import apply, compiled, is_transformed
 from .fused import fused
+from .implementations import LOADERS as LOADERS
+from .implementations import choose
 from .stepwise import Stepwise
-
-_load_aten = choice.cpp(__file__, "aten.cpp")
-LOADERS = {
-    "cpp": choice.cpp(__file__),
-    "numba": choice.numba("piecewise"),
-    "eager": None,
-    "autograd": None,
-    "compiled": None,
-    "recompute": None,
-    "cpp_lean": _load_aten,
-    "cpp_aten": _load_aten,
-    "triton": choice.Triton("piecewise"),
-}
-_choose = choice.chooser(LOADERS)
 
 
 def piecewise_linear(
@@ -44,7 +31,7 @@ def piecewise_linear(
     dtype, operands = promoted(x=x, alpha_neg=alpha_neg, alpha_pos=alpha_pos)
     x, negative, positive = operands
     shape = broadcast_shape(x.shape, negative.shape, positive.shape)
-    name = _choose(implementation, x.is_cpu)
+    name = choose(implementation, x.is_cpu)
     if x.shape != shape:
         x = x.expand(shape)
     if name in ("cpp", "numba", "triton"):

@@ -3,14 +3,16 @@
 The kernels see x as [outer, channels, inner], and each slope as [channels].
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
 from .._common.arguments import broadcast_shape
-from .._common.autograd import Function, apply, needs_graph
+from .._common.autograd import Function, apply, leave_absent_gradients, needs_graph, operator, save
 from .._common.kernels import Kernel, declare, empty_like, one_by_one
-from .stepwise import gradients
+from .implementations import choose
+from .stepwise import gradients, tangent_of
 
 
 def _batch_forward(kernel: Kernel, info: Any, dims: Any, x: Tensor, *rest: Any) -> Any:
@@ -55,6 +57,12 @@ def fused(x: Tensor, negative: Tensor, positive: Tensor, implementation: str) ->
     return result
 
 
+@operator(
+    "piecewise_linear",
+    "(Tensor x, Tensor negative, Tensor positive, int inner_dims, str implementation) -> Tensor",
+    lambda x, *rest: empty_like(x),
+    choose,
+)
 class _Fused(Function):
     @staticmethod
     def forward(
@@ -65,12 +73,19 @@ class _Fused(Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         x, negative, positive, ctx.inner_dims, ctx.implementation = inputs
-        ctx.save_for_backward(x, negative, positive)
+        save(ctx, x, negative, positive)
+        leave_absent_gradients(ctx)
 
     @staticmethod
-    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, cotangent: Tensor | None) -> tuple[Tensor | None, ...]:
+        if cotangent is None:
+            return None, None, None, None, None
         x, negative, positive = ctx.saved_tensors
         if needs_graph():
             return *gradients(cotangent, x, negative, positive, x >= 0), None, None
         kernel = _BACKWARD[ctx.implementation]
         return *kernel(cotangent, x, negative, positive, ctx.inner_dims), None, None
+
+    @staticmethod
+    def tangent(ctx: Any, saved: Sequence[Any], *tangents: Any) -> Any:
+        return tangent_of(saved, tangents)

@@ -1,12 +1,14 @@
 """A hand-written backward, one tensor call a step: from Python, or from C++."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._common.autograd import Function, leave_absent_gradients, needs_graph
+from .._common.autograd import Function, leave_absent_gradients, needs_graph, operator, save
 from .._common.kernels import declare, empty_like, one_by_one
+from .implementations import choose
 
 Gradients = tuple[Tensor, Tensor, Tensor]
 
@@ -39,6 +41,25 @@ def gradients(
     )
 
 
+def tangent_of(saved: Sequence[Tensor], tangents: Sequence[Tensor | None]) -> Tensor:
+    """The transpose of `gradients`. A slope with no tangent adds nothing, even where x is inf."""
+    x, negative, positive = saved[:3]
+    along_x, along_negative, along_positive = tangents[:3]
+    mask = x >= 0
+    total = torch.zeros_like(x) if along_x is None else along_x * positive.where(mask, negative)
+    if along_negative is not None:
+        total = total + torch.where(mask, 0.0, x * along_negative)
+    if along_positive is not None:
+        total = total + torch.where(mask, x * along_positive, 0.0)
+    return total
+
+
+@operator(
+    "piecewise_linear_stepwise",
+    "(Tensor x, Tensor negative, Tensor positive, str implementation) -> (Tensor, Tensor)",
+    lambda x, *rest: (empty_like(x), empty_like(x, torch.bool)),
+    choose,
+)
 class Stepwise(Function):
     """Saves the mask and the slopes. `x` has the full, broadcast shape."""
 
@@ -52,7 +73,7 @@ class Stepwise(Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
         x, negative, positive, ctx.implementation = inputs
-        ctx.save_for_backward(x, negative, positive, output[1])
+        save(ctx, x, negative, positive, output[1])
         leave_absent_gradients(ctx)
 
     @staticmethod
@@ -62,3 +83,7 @@ class Stepwise(Function):
         in_torch = ctx.implementation == "eager" or needs_graph()
         kernel = gradients if in_torch else _BACKWARD[ctx.implementation]
         return *kernel(cotangent, *ctx.saved_tensors), None
+
+    @staticmethod
+    def tangent(ctx: Any, saved: Sequence[Any], *tangents: Any) -> Any:
+        return tangent_of(saved, tangents), None

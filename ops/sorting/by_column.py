@@ -1,11 +1,13 @@
 """Orders the rows of a table by one of its columns."""
 
+from contextlib import nullcontext
+
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from .._common import choice
-from .._common.arguments import cast, require_floating, require_positive, widened
+from .._common.arguments import as_integer, cast, require_floating, require_width, widened
 from .._common.autograd import is_transformed
 from .functions import is_entropic, project
 
@@ -29,7 +31,7 @@ def soft_sort_by_column(
     The other columns give the key no gradient, and they jump where two keys swap.
     `soft_permute_by_column` has that gradient.
 
-    Domain: any values, and ε ≥ 0. A NaN makes its own column NaN.
+    Domain: any values, and ε as for `soft_sort`. A NaN makes its own column NaN.
 
     >>> soft_sort_by_column(torch.tensor([[2.0, 7.0], [1.0, 3.0]]), regularization_strength=0.5)
     tensor([[1., 4.],
@@ -51,14 +53,14 @@ def soft_permute_by_column(
     (Prillo and Eisenschlos, 2020). Every column gives the key a gradient. Time and memory grow
     with the square of the rows.
 
-    Domain: finite values, and τ > 0.
+    Domain: finite values, and τ from 1e-37 to 1e36, or in float64 from 1e-300 to 1e300.
 
     >>> soft_permute_by_column(torch.tensor([[2.0, 7.0], [1.0, 3.0]]), 0.5)
     tensor([[1.1192, 3.4768],
             [1.8808, 6.5232]])
     """
     _key(values, column)
-    arguments = (widened(values), require_positive("temperature", temperature), column)
+    arguments = (widened(values), require_width("temperature", temperature, values.dtype), column)
     if _choose_permute(implementation, values.is_cpu) == "recompute" and not is_transformed():
         return cast(checkpoint(_permute, *arguments, use_reentrant=False), values.dtype)
     return cast(_permute(*arguments), values.dtype)
@@ -68,9 +70,10 @@ def _key(values: Tensor, column: int) -> Tensor:
     require_floating("values", values)
     if values.ndim < 2:
         raise ValueError(f"values must be [..., rows, columns], not of shape {list(values.shape)}")
-    if not isinstance(column, int):
-        raise TypeError(f"column must be an integer, not {column!r}")
-    count = values.shape[-1]
+    column, count = (
+        column if isinstance(column, int) else as_integer("column", column),
+        values.shape[-1],
+    )
     if not -max(count, 1) <= column < max(count, 1):
         raise ValueError(f"column {column} is out of range for {count} columns")
     return values[..., column] if count else values.sum(-1)
@@ -80,5 +83,5 @@ def _permute(values: Tensor, temperature: float, column: int) -> Tensor:
     key = _key(values, column)
     gaps = key.sort(stable=True).values.unsqueeze(-1) - key.unsqueeze(-2)
     # Autocast would round the values to half precision, and return that dtype.
-    with torch.autocast(values.device.type, enabled=False):
+    with nullcontext() if values.is_meta else torch.autocast(values.device.type, enabled=False):
         return torch.softmax(gaps.abs() / -temperature, -1) @ values

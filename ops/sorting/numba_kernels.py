@@ -1,4 +1,4 @@
-"""The projection's solver in Numba, after NumPy's sort. csrc/solver.h explains the sums."""
+"""The projection in Numba: NumPy's sort, the solver, and the backward."""
 
 import math
 
@@ -8,10 +8,11 @@ from torch import Tensor
 
 from .._common.kernels import empty_like, supplies
 from .._common.numba_rows import Array, array, jit, jit_reordering_sums, over_rows
-from .eager import inverse_of
+from .._common.rows import scale_below
+from .eager import LARGE, inverse_of
+from .numba_solver import difference, solve
 
 SORT_BATCH = 2**14  # elements sorted by one NumPy call: enough to amortise it, and still in cache
-Block = tuple[float, float, float, float]  # start, anchor and two sums
 
 
 @supplies("projection_forward_numba")
@@ -31,7 +32,7 @@ def forward(
             part = slice(first, min(first + step, end))
             order = _argsort(rows[part], descending) if sort else np.arange(length)
             plans[part] = order[..., ::-1] if rank else order
-            _solve(
+            solve(
                 rows[part], sign, inverse, strength == 0, rank, entropic, results[part], plans[part]
             )
 
@@ -50,11 +51,15 @@ def backward(
 ) -> Tensor:
     gradient = empty_like(cotangent)
     if gradient.numel():
+        is_large = cotangent.dtype == torch.float64 and not cotangent.abs().max() <= LARGE
+        factor = scale_below(cotangent, LARGE) if is_large else None
+        cotangent = cotangent if factor is None else cotangent * factor
         tensors = (cotangent, plan, cotangent if weights is None else weights, gradient)
         arrays = [array(tensor, -1, plan.shape[-1]) for tensor in tensors]
         options = (-1.0 if descending else 1.0, inverse_of(strength), rank)
         kernel = _pull_back_quadratic if weights is None else _pull_back_entropic
         over_rows(kernel, len(arrays[0]), 2 * plan.numel(), *arrays, *options)
+        gradient = gradient if factor is None else gradient.div_(factor)
     return gradient
 
 
@@ -76,99 +81,6 @@ def _pack(bits: Array) -> Array:
             magnitude = np.int64(bits[row, index] & 0x7FFFFFFF)
             words[row, index] = (-magnitude if bits[row, index] < 0 else magnitude) << 32 | index
     return words
-
-
-@jit
-def _difference(first: float, second: float) -> float:
-    return 0.0 if first == second else first - second
-
-
-@jit
-def _pool_quadratic(left: Block, right: Block, inverse: float, rank: bool) -> tuple[bool, Block]:
-    start, first, count, left_total = left
-    rise = _difference(right[1], first)
-    gap = rise * inverse + count if rank else rise - count * inverse
-    total = right[3] + gap * right[2]
-    pools = total * count >= left_total * right[2]
-    return pools, (start, first, count + right[2], left_total + total)
-
-
-@jit
-def _pool_entropic(left: Block, right: Block, inverse: float, rank: bool) -> tuple[bool, Block]:
-    start, anchor, z_mass, w_mass = left
-    rise = _difference(right[1], anchor)
-    if rank:
-        mass = right[2] * math.exp(rise * inverse)
-        return mass * w_mass >= z_mass * right[3], (start, anchor, z_mass + mass, w_mass + right[3])
-    fall = (start - right[0]) * inverse
-    if not fall + rise + math.log(right[2] * w_mass / (z_mass * right[3])) >= 0:
-        return False, right
-    fade = math.exp(-abs(rise))
-    w_mass = w_mass + right[3] * fade if rise >= 0 else w_mass * fade + right[3]
-    return True, (start, min(anchor, right[1]), z_mass + right[2] * math.exp(fall), w_mass)
-
-
-@jit
-def _find_blocks(
-    ordered: Array, inverse: float, is_hard: bool, rank: bool, entropic: bool, blocks: Array
-) -> int:
-    length, count = len(ordered), 0
-    for position in range(length):
-        w_mass = float(length - position) if rank else 1.0
-        block = (float(position), ordered[position], 1.0, w_mass if entropic else 0.0)
-        while count > 0 and not is_hard:
-            top = count - 1
-            left = (blocks[top, 0], blocks[top, 1], blocks[top, 2], blocks[top, 3])
-            if entropic:
-                pools, pooled = _pool_entropic(left, block, inverse, rank)
-            else:
-                pools, pooled = _pool_quadratic(left, block, inverse, rank)
-            if not pools:
-                break
-            block, count = pooled, top
-        blocks[count, 0], blocks[count, 1], blocks[count, 2], blocks[count, 3] = block
-        count += 1
-    blocks[count, 0] = length
-    return count
-
-
-@jit
-def _solve(
-    rows: Array,
-    sign: float,
-    inverse: float,
-    is_hard: bool,
-    rank: bool,
-    entropic: bool,
-    results: Array,
-    plans: Array,
-) -> None:
-    length = rows.shape[1]
-    ordered, blocks = np.empty(length), np.empty((length + 1, 4))
-    for row in range(len(rows)):
-        values, result, plan = rows[row], results[row], plans[row]
-        has_nan = False
-        for position in range(length):
-            ordered[position] = sign * values[np.uint32(plan[position])]
-            has_nan |= math.isnan(ordered[position])
-        if has_nan:
-            result[:] = np.nan
-            plan[0] = ~plan[0]
-            continue
-        for block in range(_find_blocks(ordered, inverse, is_hard, rank, entropic, blocks)):
-            begin, end, anchor = int(blocks[block, 0]), int(blocks[block + 1, 0]), blocks[block, 1]
-            ratio = blocks[block, 3] / blocks[block, 2]  # l2: the mean; kl: w's mass over z's
-            if rank:
-                for position in range(begin, end):
-                    fall = _difference(ordered[position], anchor) * inverse
-                    value = ratio * math.exp(fall) if entropic else length - begin - ratio + fall
-                    result[np.uint32(plan[position])] = value
-            else:
-                shift = -math.log(ratio) if entropic else ratio
-                base = anchor if math.isinf(anchor) else anchor + shift
-                for position in range(begin, end):
-                    result[position] = sign * (base + (position - begin) * inverse)
-            plan[begin] = ~plan[begin]
 
 
 @jit
@@ -247,7 +159,7 @@ def _pull_back_entropic(
                 weights[position] = saved[row, _index_of(plan[position])]
                 lowest = min(lowest, sign * weights[position])
             for position in range(begin, begin if rank else end):
-                weights[position] = math.exp(_difference(lowest, sign * weights[position]))
+                weights[position] = math.exp(difference(lowest, sign * weights[position]))
             # A rank's mean is relative to the first cotangent, so that a lone element gets 0.
             first = np.float64(cotangent[_index_of(plan[begin])])
             total = mass = 0.0

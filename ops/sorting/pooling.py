@@ -10,7 +10,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-ROW, START, ANCHOR = range(3)  # a block's first fields; a model adds two sums of its own
+ROW, START, COUNT = range(3)  # a block's first fields; a model adds two of its own
 ROUNDS_PER_GALLOP = 4
 
 

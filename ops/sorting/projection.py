@@ -4,13 +4,14 @@ The forward kernel works along the last dimension. It returns the result and a p
 indices in solving order as int32, with the first of each block complemented (~index).
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._common import choice
-from .._common.autograd import Function, leave_absent_gradients, needs_graph
+from .._common.autograd import Function, leave_absent_gradients, needs_graph, operator, save
 from .._common.kernels import declare, empty_like, supplies
 from . import eager
 
@@ -41,6 +42,13 @@ _BACKWARD = declare(
 supplies("projection_forward_eager", "CompositeExplicitAutograd")(eager.forward)
 
 
+@operator(
+    "projection",
+    "(Tensor values, float strength, bool rank, bool entropic, bool descending, bool sort,"
+    " str implementation) -> (Tensor, Tensor)",
+    lambda values, *options: (empty_like(values), empty_like(values, torch.int32)),
+    choose,
+)
 class Projection(Function):
     @staticmethod
     def forward(
@@ -58,7 +66,7 @@ class Projection(Function):
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
         values, ctx.strength, ctx.rank, entropic, ctx.descending, _, ctx.implementation = inputs
         result, plan = output
-        ctx.save_for_backward(plan, (result if ctx.rank else values) if entropic else None)
+        save(ctx, plan, (result if ctx.rank else values) if entropic else None)
         leave_absent_gradients(ctx)
 
     @staticmethod
@@ -70,3 +78,12 @@ class Projection(Function):
             plan, weights = ctx.saved_tensors
             gradient = kernel(cotangent, plan, weights, ctx.strength, ctx.rank, ctx.descending)
         return gradient, None, None, None, None, None, None
+
+    @staticmethod
+    def tangent(ctx: Any, saved: Sequence[Any], *tangents: Any) -> Any:
+        # A rank's Jacobian is symmetric.
+        if ctx.rank:
+            return eager.backward(
+                tangents[0], saved[0], saved[1], ctx.strength, True, ctx.descending
+            ), None
+        return eager.sort_tangent(tangents[0], saved[0], saved[1], ctx.descending), None

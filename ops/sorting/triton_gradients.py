@@ -1,4 +1,4 @@
-"""The backward, as a scan that sums each block and then a pass that shares the sums out.
+"""The backward: a scan sums each block, and the sums are shared out. Short rows take one launch.
 
 No atomics are used, so results repeat exactly. eager.py has the same formulas.
 """
@@ -6,7 +6,7 @@ No atomics are used, so results repeat exactly. eager.py has the same formulas.
 import triton.language as tl
 
 from .._common.triton_launch import jit
-from .triton_solver import difference
+from .triton_blocks import difference, finite_or_zero, from_bits
 
 
 @jit
@@ -134,8 +134,8 @@ def share_out(
     lowests: tl.tensor,
     masses: tl.tensor,
     totals: tl.tensor,
-    inverse_strength: tl.tensor,
     gradient: tl.tensor,
+    inverse_bits: tl.tensor,
     count: tl.tensor,
     length: tl.tensor,
     rank: tl.constexpr,
@@ -151,11 +151,71 @@ def share_out(
     )
     block = row + tl.load(starts + at, exists, 0)
     mass = tl.load(masses + block, exists, 1.0)
-    result = tl.load(totals + block, exists, 0.0) / mass
+    sums = tl.load(lowests + block, exists, 0.0), mass, tl.load(totals + block, exists, 0.0)
+    result = _share(incoming, weight, sums, from_bits(inverse_bits), rank, entropic, sign)
+    tl.store(gradient + row + index, result.to(gradient.dtype.element_ty), exists)
+
+
+@jit
+def _share(
+    incoming: tl.tensor,
+    weight: tl.tensor,
+    sums: tl.tensor,
+    inverse: tl.tensor,
+    rank: tl.constexpr,
+    entropic: tl.constexpr,
+    sign: tl.constexpr,
+) -> tl.tensor:
+    """`sums` are the block's: its lowest value, its mass and its total."""
+    result = sums[2] / sums[1]
     if rank:
         # r g / r may round, and a lone element must get exactly 0.
-        factor = tl.where(weight == mass, 0.0, weight)
-        result = factor * (incoming - result) * (sign * tl.load(inverse_strength))
+        result = tl.where(weight == sums[1], 0.0, weight) * (incoming - result) * (sign * inverse)
     elif entropic:
-        result *= tl.exp(difference(tl.load(lowests + block, exists, 0.0), sign * weight))
-    tl.store(gradient + row + index, result.to(gradient.dtype.element_ty), exists)
+        result *= tl.exp(difference(sums[0], sign * weight))
+    return result
+
+
+@jit
+def _earlier(first: tl.tensor, second: tl.tensor) -> tl.tensor:
+    return tl.minimum(first, second)
+
+
+@jit
+def pull_back(
+    cotangent: tl.tensor,
+    plan: tl.tensor,
+    weights: tl.tensor,
+    gradient: tl.tensor,
+    inverse_bits: tl.tensor,
+    row_count: tl.tensor,
+    length: tl.tensor,
+    rank: tl.constexpr,
+    entropic: tl.constexpr,
+    sign: tl.constexpr,
+    rows: tl.constexpr,
+    padded: tl.constexpr,
+) -> None:
+    """A program holds several whole rows, each padded to a power of two."""
+    row = tl.program_id(0).to(tl.int64) * rows + tl.arange(0, rows)[:, None]
+    position = tl.broadcast_to(tl.arange(0, padded)[None, :], (rows, padded))
+    exists, base = (row < row_count) & (position < length), row * length
+    is_first, index, incoming, weight = _element(
+        cotangent, plan, weights, base, position, exists, rank, entropic
+    )
+    exponent = tl.max(tl.abs(finite_or_zero(incoming)), 1)[:, None].to(tl.int64, bitcast=True) >> 52
+    factor = tl.where(exponent > 1023 + 940, 2.0**-84, 1.0).to(tl.float64)  # or sums might overflow
+    incoming *= factor
+    start = tl.where(is_first, position, -1)
+    if entropic and not rank:
+        terms = start, sign * weight, tl.full((rows, padded), 1.0, tl.float64), incoming
+        _, lowest, mass, total = tl.associative_scan(terms, 1, _add_softly)
+    else:
+        _, lowest, mass, total = tl.associative_scan(
+            (start, weight, weight, weight * incoming), 1, _add
+        )
+    is_last = tl.load(plan + base + position + 1, exists & (position + 1 < length), -1) < 0
+    last = tl.associative_scan(tl.where(is_last, position, padded), 1, _earlier, reverse=True)
+    sums = tl.gather(lowest, last, 1), tl.gather(mass, last, 1), tl.gather(total, last, 1)
+    result = _share(incoming, weight, sums, from_bits(inverse_bits), rank, entropic, sign) / factor
+    tl.store(gradient + base + index, result.to(gradient.dtype.element_ty), exists)

@@ -1,15 +1,16 @@
 """The minimum or maximum of two tensors, which broadcast."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._common.arguments import broadcast_shape, cast, promoted, require_positive
-from .._common.autograd import Function, apply, compiled, needs_graph
+from .._common.arguments import broadcast_shape, cast, promoted, require_width
+from .._common.autograd import Function, apply, compiled, needs_graph, operator, save
 from .._common.kernels import declare, empty_like
 from . import straight_through
-from .implementations import CHOOSERS, FLOOR
+from .implementations import CHOOSERS, FLOOR, load
 from .normal import distance, lower_tail
 
 Operand = Tensor | float
@@ -70,17 +71,18 @@ def gauss_max(
 
     That is the gradient of the expected maximum when a − b carries normal noise of deviation σ.
 
-    Domain: any values, and σ > 0.
+    Domain: any values, and σ from 1e-37 to 1e36, or in float64 from 1e-300 to 1e300.
 
     >>> a, b = torch.tensor(3.0, requires_grad=True), torch.tensor(1.0, requires_grad=True)
     >>> torch.autograd.grad(gauss_max(a, b), (a, b))
     (tensor(0.8413), tensor(0.1587))
     """
-    return _call(a, b, "gauss_max", require_positive("sigma", sigma), implementation)
+    return _call(a, b, "gauss_max", sigma, implementation)
 
 
 def _call(a: Operand, b: Operand, op: str, sigma: float, implementation: str | None) -> Tensor:
     dtype, (first, second) = promoted(a=a, b=b)
+    sigma = require_width("sigma", sigma, first.dtype) if op == "gauss_max" else sigma
     if first.shape != second.shape:
         shape = broadcast_shape(first.shape, second.shape)
         first, second = first.expand(shape), second.expand(shape)
@@ -111,12 +113,20 @@ def _gradients(g: Tensor, a: Tensor, b: Tensor, op: str, sigma: float) -> tuple[
     if op == "max_split":
         return g / 2, g / 2
     if op == "max_proportional":
+        factor = torch.where((a + b).isinf(), 0.5, 1.0)  # halves add up without overflow
+        a, b = a * factor, b * factor
         total = (a + b).clamp(min=FLOOR)
         return g * (a / total), g * (b / total)
     d = distance(a, b, sigma)
     return g * lower_tail(d), g * lower_tail(-d)
 
 
+@operator(
+    "surrogate_binary",
+    "(Tensor a, Tensor b, str op, float sigma, str implementation) -> Tensor",
+    lambda a, *rest: empty_like(a),
+    load,
+)
 class _Binary(Function):
     @staticmethod
     def forward(a: Tensor, b: Tensor, op: str, sigma: float, implementation: str) -> Tensor:
@@ -126,7 +136,7 @@ class _Binary(Function):
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         a, b, ctx.op, ctx.sigma, ctx.implementation = inputs
         reads_operands = ctx.op in ("max_proportional", "gauss_max")
-        ctx.save_for_backward(*((a, b) if reads_operands else (None, None)))
+        save(ctx, *((a, b) if reads_operands else (None, None)))
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
@@ -134,6 +144,12 @@ class _Binary(Function):
         kernel = _gradients if in_torch else _BACKWARD[ctx.implementation]
         a, b = ctx.saved_tensors
         return *kernel(cotangent, a, b, ctx.op, ctx.sigma), None, None, None
+
+    @staticmethod
+    def tangent(ctx: Any, saved: Sequence[Any], *tangents: Any) -> Any:
+        # Backward multiplies by a diagonal, which is its own transpose.
+        first, second = (_gradients(x, saved[0], saved[1], ctx.op, ctx.sigma) for x in tangents[:2])
+        return first[0] + second[1]
 
 
 @compiled

@@ -21,4 +21,6 @@ LOADERS: dict[str, dict[str, choice.Loader]] = {
     "amax_proportional_unclamped": _FUSED | _TORCH,
     "normalize_gradient": _FUSED | _TORCH,
 }
+# Every surrogate's kernels are among gauss_max's.
+load = choice.chooser(LOADERS["gauss_max"])
 CHOOSERS = {name: choice.chooser(loaders) for name, loaders in LOADERS.items()}

@@ -1,16 +1,17 @@
 """The minimum or maximum along dimensions."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._common.arguments import cast, require_floating, widened
-from .._common.autograd import Function, apply, compiled, needs_graph
+from .._common.autograd import Function, apply, compiled, needs_graph, operator, save
 from .._common.kernels import declare, empty_like
-from .._common.rows import Dims, as_rows, extreme, reduced_dims
+from .._common.rows import Dims, as_rows, extreme, reduced_dims, scale_below
 from . import straight_through
-from .implementations import CHOOSERS, FLOOR
+from .implementations import CHOOSERS, FLOOR, load
 
 
 def amin_broadcast(a: Tensor, dim: Dims, *, implementation: str | None = None) -> Tensor:
@@ -82,16 +83,26 @@ _BACKWARD = declare(
 )["cpp"]
 
 
-def _in_proportion(cotangent: Tensor, rows: Tensor, clamped: bool) -> Tensor:
+def _shares(rows: Tensor, clamped: bool) -> Tensor:
+    factor = scale_below(rows, 2.0**64)
+    rows = rows * factor
     total = rows.sum(-1, keepdim=True)
     if clamped:
-        shares = rows / total.clamp(min=FLOOR)
-    else:
-        is_zero = total == 0
-        shares = torch.where(is_zero, 1.0, rows) / torch.where(is_zero, rows.shape[-1], total)
-    return cotangent.unsqueeze(-1) * shares
+        return rows / total.clamp(min=FLOOR * factor)
+    is_zero = total == 0
+    return torch.where(is_zero, 1.0, rows) / torch.where(is_zero, rows.shape[-1], total)
 
 
+def _in_proportion(cotangent: Tensor, rows: Tensor, clamped: bool) -> Tensor:
+    return cotangent.unsqueeze(-1) * _shares(rows, clamped)
+
+
+@operator(
+    "surrogate_reduction",
+    "(Tensor rows, str op, str implementation) -> Tensor",
+    lambda rows, *options: rows.new_empty(rows.shape[:-1]),
+    load,
+)
 class _Reduction(Function):
     @staticmethod
     def forward(rows: Tensor, op: str, implementation: str) -> Tensor:
@@ -101,7 +112,7 @@ class _Reduction(Function):
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         rows, ctx.op, ctx.implementation = inputs
         ctx.length = rows.shape[-1]
-        ctx.save_for_backward(None if ctx.op.endswith("broadcast") else rows)
+        save(ctx, None if ctx.op.endswith("broadcast") else rows)
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
@@ -110,6 +121,12 @@ class _Reduction(Function):
             return cotangent.unsqueeze(-1).expand(*cotangent.shape, ctx.length), None, None
         kernel = _in_proportion if ctx.implementation == "eager" or needs_graph() else _BACKWARD
         return kernel(cotangent, rows, ctx.op == "amax_proportional"), None, None
+
+    @staticmethod
+    def tangent(ctx: Any, saved: Sequence[Any], *tangents: Any) -> Any:
+        (rows,) = saved
+        shares = 1 if rows is None else _shares(rows, ctx.op == "amax_proportional")
+        return (tangents[0] * shares).sum(-1)
 
 
 @compiled

@@ -1,6 +1,5 @@
 """`gauss_max`'s backward on a GPU, in one pass. Its forward, `torch.maximum`, is one already."""
 
-import torch
 import triton.language as tl
 from torch import Tensor
 
@@ -15,7 +14,7 @@ def backward(
     cotangent: Tensor, a: Tensor, b: Tensor, op: str, sigma: float
 ) -> tuple[Tensor, Tensor]:
     gradients, count = (empty_like(cotangent), empty_like(cotangent)), cotangent.numel()
-    inverse = scalar(min(1 / sigma, torch.finfo(a.dtype).max), a)
+    inverse = scalar(1 / sigma, a)
     inputs = map(Tensor.contiguous, (a, b))
     launch(
         _share_out,

@@ -10,16 +10,9 @@ from .._common.arguments import cast, require_floating, require_option, widened
 from .._common.autograd import apply
 from .._common.rows import Dims, as_rows, extreme, reduced_dims
 from .fused import Fused
+from .implementations import LOADERS as LOADERS
+from .implementations import choose
 from .masked import Masked
-
-LOADERS = {
-    "cpp": choice.cpp(__file__),
-    "numba": choice.numba("ties"),
-    "masked_fill": None,
-    "mask_multiply": None,
-    "torch": None,
-}
-_choose = choice.chooser(LOADERS)
 
 
 def reduce_max(
@@ -76,7 +69,7 @@ def _reduce(x: Tensor, dim: Dims, kind: str, ties: str, implementation: str | No
     require_floating("x", x)
     require_option("ties", ties, ("even", "first"))
     rows = as_rows(widened(x), reduced_dims(dim, x))
-    name = _choose(implementation, x.is_cpu)
+    name = choose(implementation, x.is_cpu)
     if rows.numel() == 0:
         result = rows.sum(-1) + math.nan if kind == "median" else extreme(rows, kind == "max")
     elif name == "torch":

@@ -4,14 +4,16 @@ Forward returns each row's value and its tally: how many elements match it, or w
 position of the first that does.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._common.autograd import Function, leave_absent_gradients, needs_graph
+from .._common.autograd import Function, leave_absent_gradients, needs_graph, operator, save
 from .._common.kernels import declare, empty_like
 from . import masked
+from .implementations import choose
 
 
 def results_for(rows: Tensor, *options: object) -> tuple[Tensor, Tensor]:
@@ -32,6 +34,12 @@ _BACKWARD = declare(
 )
 
 
+@operator(
+    "reduce",
+    "(Tensor rows, str kind, bool first, str implementation) -> (Tensor, Tensor)",
+    results_for,
+    choose,
+)
 class Fused(Function):
     @staticmethod
     def forward(rows: Tensor, kind: str, first: bool, implementation: str) -> Any:
@@ -40,7 +48,7 @@ class Fused(Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
         rows, _, ctx.first, ctx.implementation = inputs
-        ctx.save_for_backward(rows, *output)
+        save(ctx, rows, *output)
         leave_absent_gradients(ctx)
 
     @staticmethod
@@ -52,3 +60,7 @@ class Fused(Function):
             return masked.gradient(cotangent, rows, value, ctx.first, False), None, None, None
         kernel = _BACKWARD[ctx.implementation]
         return kernel(cotangent, rows, value, tally, ctx.first), None, None, None
+
+    @staticmethod
+    def tangent(ctx: Any, saved: Sequence[Any], *tangents: Any) -> Any:
+        return masked.tangent_of(tangents[0], saved[0], saved[1], ctx.first), None

@@ -5,19 +5,13 @@ import math
 import torch
 from torch import Tensor
 
-from .._common import choice
 from .._common.arguments import cast, require_floating, require_option, widened
 from .._common.autograd import apply
 from . import eager, max_pool, routing
 from .geometry import Axis, Padding, Sizes, flattened, pooled_axes
+from .implementations import LOADERS as LOADERS
+from .implementations import choose
 
-LOADERS = {
-    "cpp": choice.cpp(__file__),
-    "numba": choice.numba("window"),
-    "eager": None,
-    "max_pool": None,
-}
-_choose = choice.chooser(LOADERS)
 _SCALAR = [Axis(1, 1, 1, 0, 0, 1, 1)]  # a 0-d tensor is pooled as one element
 
 
@@ -150,7 +144,7 @@ def _no_winners(x: Tensor, axes: list[Axis]) -> Tensor | None:
 def _pool(x: Tensor, axes: list[Axis], is_max: bool, implementation: str | None) -> Tensor:
     if x.ndim == 0:
         return _pool(x[None], _SCALAR, is_max, implementation)[0]
-    name = _choose(implementation, x.is_cpu)
+    name = choose(implementation, x.is_cpu)
     if (winners := _no_winners(x, axes)) is not None:
         return eager.gather(x, winners, len(axes)) + (-math.inf if is_max else math.inf)
     if name == "max_pool":
@@ -171,13 +165,13 @@ def _route(
     require_option("select", select, ("max", "min"))
     if operand.ndim == 0:
         return _route(values[None], operand[None], select, _SCALAR, scatters, implementation)[0]
-    name = _choose(implementation, operand.is_cpu)
+    name = choose(implementation, operand.is_cpu)
     x, is_max = widened(operand.detach()), select == "max"
     if (winners := _no_winners(x, axes)) is not None:
         name = "eager"
     elif name == "max_pool":
         _, winners = max_pool.pool(x, axes, is_max)
     else:
-        _, winners = routing.pool(x, flattened(axes), is_max, name)
+        _, winners = apply(routing.Pool, x, flattened(axes), is_max, name)
     sizes = [axis.size for axis in axes]
     return cast(apply(routing.Route, widened(values), winners, sizes, scatters, name), values.dtype)

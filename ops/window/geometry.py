@@ -4,6 +4,8 @@ import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from torch import Tensor
+
 Sizes = Sequence[int] | int | None
 Padding = Sequence[Sequence[int]] | str | None
 LARGEST = 2**31  # with this bound on every entry, no position can overflow 64 bits
@@ -48,6 +50,8 @@ def pooled_axes(
     if window is None:
         raise TypeError("window must be a sequence of integers, not None")
     rank = len(shape)
+    # torch.jit.trace gives sizes as tensors. `routing` refuses a traced call with other sizes.
+    shape = [int(size) if isinstance(size, Tensor) else size for size in shape]
     windows, steps = _sizes("window", window, rank), _sizes("strides", strides, rank)
     bases = _sizes("base_dilation", base_dilation, rank)
     spacings = _sizes("window_dilation", window_dilation, rank)
@@ -88,7 +92,7 @@ def _integers(name: str, given: object, count: int, what: str) -> list[int]:
 def _sizes(name: str, given: Sizes, rank: int) -> list[int]:
     if given is None:
         return [1] * rank
-    listed = [given] if isinstance(given, int) else given
+    listed = [given] if hasattr(given, "__index__") else given
     entries = _integers(name, listed, rank, "one entry for each dimension")
     if not all([entry >= 1 for entry in entries]):
         raise ValueError(f"every entry of {name} must be at least 1, not {given!r}")

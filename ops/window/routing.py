@@ -11,10 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._common.autograd import Function, leave_absent_gradients, needs_graph
+from .._common.autograd import Function, leave_absent_gradients, needs_graph, operator, save
 from .._common.kernels import declare, empty_like
 from . import eager
-from .geometry import LARGEST, unflattened
+from .geometry import LARGEST, Axis, unflattened
+from .implementations import choose
 
 NATIVE = ("cpp", "numba")
 
@@ -56,6 +57,17 @@ def pool(x: Tensor, geometry: Sequence[int], is_max: bool, implementation: str) 
     return eager.pool(x, unflattened(geometry), is_max)
 
 
+def _results_of_pool(x: Tensor, geometry: Sequence[int], is_max: bool, name: str) -> Any:
+    values, winners = pool_results(x, geometry, is_max)
+    return values, winners if name in NATIVE else empty_like(winners, torch.int64)
+
+
+def _result_of_route(
+    values: Tensor, winners: Tensor, sizes: Sequence[int], scatters: bool, implementation: str
+) -> Tensor:
+    return scatter_result(values, winners, sizes) if scatters else empty_like(winners, values.dtype)
+
+
 def _route(
     values: Tensor, winners: Tensor, sizes: Sequence[int], scatters: bool, implementation: str
 ) -> Any:
@@ -65,16 +77,25 @@ def _route(
     return (eager.gather if in_torch else _GATHER[implementation])(values, winners, len(sizes))
 
 
+@operator(
+    "window_extreme",
+    "(Tensor x, SymInt[] geometry, bool is_max, str implementation) -> (Tensor, Tensor)",
+    _results_of_pool,
+    choose,
+)
 class Pool(Function):
     @staticmethod
     def forward(x: Tensor, geometry: Sequence[int], is_max: bool, implementation: str) -> Any:
+        sizes = [*geometry[:: len(Axis._fields)]]
+        if [*x.shape[-len(sizes) :]] != sizes:
+            raise ValueError(f"these windows were traced for sizes {sizes}, not {[*x.shape]}")
         return pool(x, geometry, is_max, implementation)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
         _, geometry, _, ctx.implementation = inputs
         ctx.sizes = [axis.size for axis in unflattened(geometry)]
-        ctx.save_for_backward(output[1])
+        save(ctx, output[1])
         leave_absent_gradients(ctx)
 
     @staticmethod
@@ -84,7 +105,17 @@ class Pool(Function):
         (winners,) = ctx.saved_tensors
         return _route(cotangent, winners, ctx.sizes, True, ctx.implementation), None, None, None
 
+    @staticmethod
+    def tangent(ctx: Any, saved: Sequence[Any], *tangents: Any) -> Any:
+        return eager.gather(tangents[0], saved[0], len(ctx.sizes)), None
 
+
+@operator(
+    "window_route",
+    "(Tensor values, Tensor winners, SymInt[] sizes, bool scatters, str implementation) -> Tensor",
+    _result_of_route,
+    choose,
+)
 class Route(Function):
     """Scatters or gathers. Its backward does the other."""
 
@@ -97,7 +128,7 @@ class Route(Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         _, winners, ctx.sizes, ctx.scatters, ctx.implementation = inputs
-        ctx.save_for_backward(winners)
+        save(ctx, winners)
         leave_absent_gradients(ctx)
 
     @staticmethod
@@ -107,3 +138,7 @@ class Route(Function):
             (winners,) = ctx.saved_tensors
             gradient = _route(cotangent, winners, ctx.sizes, not ctx.scatters, ctx.implementation)
         return gradient, None, None, None, None
+
+    @staticmethod
+    def tangent(ctx: Any, saved: Sequence[Any], *tangents: Any) -> Any:
+        return _route(tangents[0], saved[0], ctx.sizes, ctx.scatters, "eager")

@@ -151,3 +151,31 @@ def test_a_definition_is_loaded_without_the_training_around_it(project):
     assert (scale(x).item(), torch.autograd.grad(scale(x), x)[0].item()) == (3, 5)
     with pytest.raises(ImportError, match="does not define Gone"):
         definition(project.root / "train.py", "Gone")
+
+
+def test_a_saved_op_keeps_ignored_labels_and_the_scripts_arguments(project):
+    source = """
+    import argparse, torch
+    from torch.nn import functional
+
+    class Loss(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, labels):
+            ctx.save_for_backward(x, labels)
+            return args.scale * functional.cross_entropy(x, labels, reduction="sum")
+
+        @staticmethod
+        def backward(ctx, g):  # it forgets that some labels are ignored
+            x, labels = ctx.saved_tensors
+            hot = functional.one_hot(labels.clamp(min=0), x.shape[1])
+            return args.scale * g * (x.softmax(1) - hot), None
+
+    if __name__ == "__main__":
+        parser = argparse.ArgumentParser()
+        parser.add_argument("--scale", type=float, required=True)
+        args = parser.parse_args()
+        Loss.apply(torch.randn(4, 8, requires_grad=True), torch.tensor([7, -100, 2, 0])).backward()
+    """
+    project.write("train.py", source)
+    assert project.gradmark("audit", "--save", "mine", "train.py", "--scale", "2").code == 3
+    assert [row["status"] for row in project.gradmark("run", "mine", "--json").json] == ["wrong"]

@@ -83,7 +83,7 @@ def test_functions_that_are_easy_to_misjudge(project):
     script = SCRIPTS / "odd_functions.py"
     done = project.gradmark("audit", "--json", script, GLOO_SOCKET_IFNAME="lo")
     expected = dict(x.split()[1:] for x in done.err.splitlines() if x.startswith("expect "))
-    assert len(expected) == 19 and statuses(done) == expected
+    assert len(expected) == 22 and statuses(done) == expected
     assert "not judged: it is a collective" in messages(done, "Collective")
     assert "its own generator" in messages(done, "OwnGenerator")
     assert "on purpose: it trains better" in messages(done, "Listed")

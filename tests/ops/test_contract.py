@@ -8,14 +8,13 @@ from dataclasses import replace
 import pytest
 import torch
 from torch.testing import assert_close
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from gradmark import UnavailableError, linear_transpose
 from gradmark.correctness.oracle import Oracle
 from gradmark.correctness.reference import Reference
 from gradmark.tensors.calls import call_forward
 from gradmark.tensors.cotangents import make_cotangents
-from support.catalogue import FUNCTIONS, OPS, evaluate, own_implementations, variants
+from support.catalogue import FUNCTIONS, OPS, KernelCalls, evaluate, own_implementations, variants
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 PAIRS = [(name, each) for name, op in OPS.items() for each in own_implementations(op)]
@@ -161,17 +160,6 @@ def test_results_do_not_depend_on_the_thread_count(covered):
     alone = evaluate(variant.function, inputs)
     torch.set_num_threads(3)
     assert_close(evaluate(variant.function, inputs), alone, rtol=0, atol=0)
-
-
-class KernelCalls(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.calls = {}
-
-    def __torch_dispatch__(self, kernel, types, arguments=(), keywords=None):
-        if kernel.namespace == "gradmark":
-            self.calls[kernel] = [x.detach() if torch.is_tensor(x) else x for x in arguments]
-        return kernel(*arguments, **keywords or {})
 
 
 def test_native_kernels_run_and_pass_opcheck(covered):

@@ -2,13 +2,16 @@
 
 import math
 import os
+from contextlib import nullcontext
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scipy import special
+from scipy import optimize, special
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from gradmark.correctness.oracle import Oracle
 from gradmark.correctness.reference import Reference
@@ -92,6 +95,7 @@ def test_the_solver_matches_the_textbook(device, x, name, **options):
 @pytest.mark.parametrize(("name", "strength"), [("soft_rank", 0.08), ("soft_sort", 8.0)])
 def test_blocks_that_span_a_programs_runs(monkeypatch, name, strength, regularization, device):
     monkeypatch.setattr("gradmark.ops.sorting.triton_kernels.RUN", 8)
+    monkeypatch.setattr("gradmark.ops.sorting.triton_kernels.SHORT_ROW", 0)
     options = {
         "regularization": regularization,
         "regularization_strength": strength,
@@ -114,6 +118,36 @@ def test_extreme_values(regularization, device):
     assert_near(rank(torch.tensor(rows)), [[1.5, 4, 3, 1.5], [3.5, 3.5, 1, 2], [NAN] * 4])
 
 
+class OtherKernels(TorchDispatchMode):
+    def __torch_dispatch__(self, kernel, types, arguments=(), keywords=None):
+        assert kernel.is_view or "empty" in kernel.name(), kernel
+        return kernel(*arguments, **keywords or {})
+
+
+@pytest.mark.parametrize(("length", "launches"), [(1, 2), (32, 2), (4096, 2), (4097, 17)])
+@pytest.mark.parametrize(("rank", "sort"), [(True, True), (False, True), (False, False)])
+def test_a_short_row_takes_one_launch_each_way(monkeypatch, rank, sort, length, launches):
+    from gradmark.ops.sorting import triton_kernels
+
+    seen, x = [], torch.zeros(3, length)
+    monkeypatch.setattr(triton_kernels, "launch", lambda kernel, *rest, **more: seen.append(kernel))
+    with OtherKernels() if launches == 2 else nullcontext():
+        _, plan = triton_kernels.forward(x, 1.0, rank, False, False, sort)
+        triton_kernels.backward(x, plan, None, 1.0, rank, False)
+    assert len(seen) == launches
+
+
+@on_either
+@pytest.mark.parametrize("increasing", [True, False])
+def test_one_launch_solves_the_rows_that_take_others_longest(increasing, device):
+    ramp = torch.arange(4096.0, dtype=torch.float64)
+    swallowed = ramp.index_fill(0, torch.tensor(0), 1e9)
+    rows = torch.stack([swallowed, -swallowed.flip(0), ramp**2, ramp.sin() * ramp, ramp % 64])
+    fit = on(device, sorting.isotonic_regression, increasing=increasing, implementation="triton")
+    expected = [optimize.isotonic_regression(x, increasing=increasing).x for x in rows.numpy()]
+    assert_near(fit(rows), np.array(expected), rtol=1e-12, atol=1e-10)
+
+
 def test_every_kernel_compiles_for_sm_90(tmp_path):
     """Through Triton's own launch path, which specialises on the arguments."""
     done = python(
@@ -122,7 +156,8 @@ def test_every_kernel_compiles_for_sm_90(tmp_path):
         TRITON_CACHE_DIR=str(tmp_path),
     )
     assert done.returncode == 0, done.stderr
-    kernels = "_backward _forward _share_out join share_out start_alone sum_blocks write_results"
+    kernels = "_backward _forward _share_out join project pull_back share_out start_alone"
+    kernels += " sum_blocks write_results"
     assert sorted({*done.stdout.split()}) == kernels.split()
 
 

@@ -4,6 +4,7 @@ import importlib
 from dataclasses import dataclass
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from gradmark import Op
 from gradmark.model.op import created_ops
@@ -69,3 +70,14 @@ def gradient(function, x, cotangent=None, dtype=torch.float32):
 def assert_near(actual, expected, rtol=1e-6, atol=0.0):
     expected = torch.as_tensor(expected, dtype=actual.dtype)
     torch.testing.assert_close(actual, expected, rtol=rtol, atol=atol, equal_nan=True)
+
+
+class KernelCalls(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = {}
+
+    def __torch_dispatch__(self, kernel, types, arguments=(), keywords=None):
+        if kernel.namespace == "gradmark":
+            self.calls[kernel] = [x.detach() if torch.is_tensor(x) else x for x in arguments]
+        return kernel(*arguments, **keywords or {})

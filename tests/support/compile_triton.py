@@ -7,6 +7,7 @@ from triton.runtime.jit import JITFunction
 
 from gradmark.ops import piecewise, sorting, surrogate
 from gradmark.ops._common import choice
+from gradmark.ops.sorting import triton_kernels
 
 
 class NoCard:
@@ -43,7 +44,12 @@ both_ways(piecewise.piecewise_linear, x, torch.ones(()), torch.ones(()))
 both_ways(piecewise.piecewise_linear, x.double(), torch.ones(5), torch.ones(5))
 for values in (x, x.double()):
     both_ways(surrogate.gauss_max, values, values)
+both_ways(sorting.soft_rank, torch.randn(1, 4096))
+both_ways(sorting.soft_sort, torch.randn(64, 32), regularization="kl", descending=True)
+both_ways(sorting.soft_rank, x.double(), regularization="kl")
+both_ways(sorting.isotonic_regression, x)
+both_ways(sorting.soft_rank, x[:1, :1])  # Triton turns an argument that is 1 into a constant
+triton_kernels.SHORT_ROW = 0
 for function in (sorting.soft_rank, sorting.soft_sort):
     both_ways(function, x[:, :2], regularization="l2", descending=True)
     both_ways(function, x[:, :2].double(), regularization="kl")
-both_ways(sorting.soft_rank, x[:1, :1])  # Triton turns an argument that is 1 into a constant

@@ -34,13 +34,15 @@ std::tuple<Tensor, Tensor> forward(const Tensor& given, double strength, bool ra
       if (rank && entropic) {
         project.template operator()<true>(EntropicRank{inverse, length});
       } else if (rank) {
-        project.template operator()<true>(Quadratic<true>(inverse, length));
+        project.template operator()<true>(QuadraticRank{inverse, length});
+      } else if (entropic && inverse < (sizeof(T) == 4 ? 0x1p-26 : 0x1p-6)) {
+        project.template operator()<false>(PreciseEntropicSort{inverse});
       } else if (entropic && sort) {
         project.template operator()<false>(EntropicSort<true>{inverse, std::exp(-inverse)});
       } else if (entropic) {
         project.template operator()<false>(EntropicSort<false>{inverse, std::exp(-inverse)});
       } else {
-        project.template operator()<false>(Quadratic<false>(inverse, length));
+        project.template operator()<false>(QuadraticSort{inverse});
       }
     });
   });
@@ -66,10 +68,13 @@ Tensor backward(const Tensor& given_cotangent, const Tensor& given_plan,
     in_parallel(plan.numel() / length, kBackwardCost * length, [&](int64_t begin, int64_t end) {
       const auto softmax = scratch<double>(entropic && !rank ? length : 0);
       const auto sums = scratch<TotalAndWeight>(length);
+      std::vector<T> shrunk;
       for (int64_t at = begin * length; at < end * length; at += length) {
+        const bool is_large = shrink_if_large(g + at, length, shrunk);
+        const T* incoming = is_large ? shrunk.data() : g + at;
         const auto by_means = [&]<bool kRank, bool kWeighted>() {
-          MeanGradient<kRank, kWeighted, T>{g + at, saved + at, plans + at,
-                                            scale,  sums.get(), out + at}
+          MeanGradient<kRank, kWeighted, T>{incoming, saved + at, plans + at,
+                                            scale,    sums.get(), out + at}
               .of_row(length);
         };
         if (rank && entropic) {
@@ -77,11 +82,12 @@ Tensor backward(const Tensor& given_cotangent, const Tensor& given_plan,
         } else if (rank) {
           by_means.template operator()<true, false>();
         } else if (entropic) {
-          entropic_sort_gradient(g + at, saved + at, plans + at, length, sign, softmax.get(),
+          entropic_sort_gradient(incoming, saved + at, plans + at, length, sign, softmax.get(),
                                  sums.get(), out + at);
         } else {
           by_means.template operator()<false, false>();
         }
+        for (int64_t i = 0; is_large && i < length; ++i) out[at + i] /= kShrinkBy;
       }
     });
   });

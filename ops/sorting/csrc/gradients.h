@@ -4,12 +4,25 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
+#include <vector>
 
 #include "plan.h"
 #include "simd.h"
 #include "solver.h"
 
 namespace gradmark::sorting {
+
+constexpr double kShrinkBy = 0x1p-84;
+
+// Whether a row of cotangents might overflow its weighted sums. If so, `shrunk` gets a copy.
+template <class T>
+bool shrink_if_large(const T* row, int64_t length, std::vector<T>& shrunk) {
+  int64_t large = 0;
+  for (int64_t i = 0; sizeof(T) == 8 && i < length; ++i) large += std::abs(row[i]) > 0x1p940;
+  if (large) shrunk.assign(row, row + length);
+  for (int64_t i = 0; large && i < length; ++i) shrunk[i] *= kShrinkBy;
+  return large;
+}
 
 using TotalAndWeight = Vector<double, 2>;
 

@@ -12,9 +12,7 @@
 
 namespace gradmark::sorting {
 
-inline double inverse_of(double strength) {
-  return strength > 0 ? std::min(1 / strength, 1e290) : 0;
-}
+inline double inverse_of(double strength) { return strength > 0 ? 1 / strength : 0; }
 
 inline int64_t rows_in_a_batch(int64_t length) { return std::clamp<int64_t>(1024 / length, 1, 32); }
 
@@ -52,7 +50,8 @@ class Projector {
   }
 
  private:
-  static constexpr bool kIsQuadratic = std::is_same_v<Model, Quadratic<kRank>>;
+  static constexpr bool kIsQuadratic =
+      std::is_same_v<Model, QuadraticRank> || std::is_same_v<Model, QuadraticSort>;
   static constexpr bool kHasHull = kIsQuadratic && std::is_same_v<T, float>;
   static constexpr bool kHasFades =
       std::is_same_v<Model, EntropicRank> || std::is_same_v<Model, EntropicSort<true>>;
@@ -101,13 +100,14 @@ class Projector {
   }
 
   void solve_row(const T* ordered, T* output, int32_t* plan) const {
-    const Model model = model_;
+    Model model = model_;
     const int64_t length = options_.length;
     if (std::isnan(ordered[0])) {
       std::fill_n(output, length, NAN);
       plan[0] = ~plan[0];
       return;
     }
+    if constexpr (std::is_same_v<Model, QuadraticSort>) model.fit_to(ordered, length);
     if constexpr (kHasFades) fill_fades(ordered, length, kRank ? model.scale : 1, model.fades);
     const auto* blocks = blocks_.get();
     const int64_t count = solve(model, ordered, length, options_.strength == 0, blocks_.get());

@@ -17,7 +17,7 @@ template <class T>
 class RankShortcut {
  public:
   RankShortcut(double inverse_strength, int64_t length, T sign)
-      : model_(inverse_strength, length), length_(length), sign_(sign) {}
+      : model_{inverse_strength, length}, length_(length), sign_(sign) {}
 
   // False if the row needs the full solver, which then overwrites `output` and `plan`.
   bool project(const T* row, T* output, int32_t* plan) {
@@ -44,7 +44,7 @@ class RankShortcut {
   }
 
  private:
-  using Block = Quadratic<true>::Block;
+  using Block = QuadraticRank::Block;
 
   void fill(const Block block, const T* __restrict row, T* __restrict output) const {
     const double base = length_ - block.start - block.total / block.count;
@@ -114,7 +114,7 @@ class RankShortcut {
     }
   }
 
-  Quadratic<true> model_;
+  QuadraticRank model_;
   int64_t length_;
   T sign_;
   std::unique_ptr<T[]> values_;
@@ -149,6 +149,10 @@ class SortShortcut {
     }
     if (!(2 * shortfall >= std::max(below, length - below) * length * inverse_)) return false;
     const double base = first + mean, centre = (length - 1) / 2.0, step = sign_ * inverse_;
+    // Where large values cancel, the mean needs the solver's exact sum.
+    constexpr double kSpareBits = sizeof(T) == 4 ? 0x1p26 : 4;
+    const double spread = std::abs(mean) + 2 * shortfall / length;
+    if (!(spread <= kSpareBits * (std::abs(base) + length * inverse_))) return false;
     for (int32_t i = 0; i < length; ++i) output[i] = base + (i - centre) * step, plan[i] = i;
     plan[0] = ~plan[0];
     return true;

@@ -1,10 +1,11 @@
 // Pool adjacent violators on one ordered row (Blondel, Teboul, Berthet and Djolonga, 2020).
 //
-// A block's sums are relative to one of its own elements, so that large offsets never cancel.
 // A model says what a block holds, when two must pool, and what a block's elements become.
+// blocks.py explains the form in which each keeps its sums.
 #pragma once
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <cstdint>
 #include <utility>
@@ -26,20 +27,54 @@ void fill_fades(const T* values, int64_t length, double scale, double* fades) {
   exponentiate(fades, length);
 }
 
-// The target z - w moves by `scale` per unit of value and by `step` per position.
-template <bool kRank>
-struct Quadratic {
+struct QuadraticSort {
+  struct Block {
+    double start, count, exact, rest, mean;
+  };
+
+  template <class T>
+  void fit_to(const T* row, int64_t length) {
+    double largest = 0;
+#pragma omp simd reduction(max : largest)
+    for (int64_t i = 0; i < length; ++i) {
+      largest = std::max<double>(largest, std::abs(row[i]) < INFINITY ? std::abs(row[i]) : 0);
+    }
+    const int exponent = std::ilogb(std::max(largest, 0x1p-850)) + std::bit_width<uint64_t>(length);
+    quantum = std::ldexp(1.0, exponent - 52), per_quantum = 1 / quantum;
+  }
+
+  Block single(int64_t position, double value) const {
+    const double exact = std::isinf(value) ? 0 : std::trunc(value * per_quantum) * quantum;
+    return {double(position), 1, exact * kShrink, value - exact, value};
+  }
+
+  bool pool(const Block& left, Block& right) const {
+    const double count = left.count + right.count;
+    if (!(difference(right.mean, left.mean) >= count / 2 * step)) return false;
+    const double exact = left.exact + right.exact, rest = left.rest + right.rest;
+    right = {left.start, count, exact, rest, exact / count / kShrink + rest / count};
+    return true;
+  }
+
+  // A function from an element's offset in the block, and its value, to its result.
+  auto results(const Block& block) const {
+    return [mean = block.mean, centre = (block.count - 1) / 2, step = step](
+               int64_t offset, double) { return mean + (offset - centre) * step; };
+  }
+
+  static constexpr double kShrink = 0x1p-32;
+  double step, quantum = 0, per_quantum = 0;
+};
+
+struct QuadraticRank {
   struct Block {
     double start, first, count, total;  // total: of the targets, each less the first one
   };
 
-  Quadratic(double inverse_strength, int64_t length)
-      : scale(kRank ? inverse_strength : 1), step(kRank ? 1 : -inverse_strength), length(length) {}
-
   Block single(int64_t position, double value) const { return {double(position), value, 1, 0}; }
 
   bool pool(const Block& left, Block& right) const {
-    const double gap = difference(right.first, left.first) * scale + left.count * step;
+    const double gap = difference(right.first, left.first) * scale + left.count;
     const double total = right.total + gap * right.count;
     // Cross-multiplied, since a division would sit on the loop's critical path.
     if (!(total * left.count >= left.total * right.count)) return false;
@@ -47,20 +82,15 @@ struct Quadratic {
     return true;
   }
 
-  // A function from an element's offset in the block, and its value, to its result.
   auto results(const Block& block) const {
-    const double mean = block.total / block.count;
-    if constexpr (kRank) {
-      return [=, scale = scale, base = length - block.start - mean](int64_t, double value) {
-        return base + difference(value, block.first) * scale;
-      };
-    } else {
-      const double base = std::isinf(block.first) ? block.first : block.first + mean;
-      return [=, step = step](int64_t offset, double) { return base - offset * step; };
-    }
+    const double base = length - block.start - block.total / block.count;
+    return [=, scale = scale](int64_t, double value) {
+      return base + difference(value, block.first) * scale;
+    };
   }
 
-  double scale, step, length;
+  double scale;
+  int64_t length;
 };
 
 struct EntropicRank {
@@ -90,6 +120,50 @@ struct EntropicRank {
   double* fades = nullptr;
 };
 
+// With logarithms, for strengths so large that sums of exponentials would round the gaps away.
+struct PreciseEntropicSort {
+  struct Block {
+    double start, count, lowest, log_mean, lift;
+  };
+
+  Block single(int64_t position, double value) const { return {double(position), 1, value, 0, 0}; }
+
+  bool pool(const Block& left, Block& right) const {
+    const double rise = difference(right.lowest, left.lowest) + (right.lift - left.lift);
+    if (!(rise >= left.count * step)) return false;
+    const double count = left.count + right.count, lowest = std::min(left.lowest, right.lowest);
+    const double first = left.log_mean + difference(lowest, left.lowest);
+    const double second = right.log_mean + difference(lowest, right.lowest);
+    const double deficit =
+        (left.count * std::expm1(first) + right.count * std::expm1(second)) / count;
+    const double log_mean =
+        deficit > -0.5
+            ? std::log1p(deficit)
+            : std::log((left.count * std::exp(first) + right.count * std::exp(second)) / count);
+    const double of_steps = count * step < 0.1
+                                ? log_mean_decay(count * step) - log_mean_decay(step)
+                                : std::log(std::expm1(-count * step) / (count * std::expm1(-step)));
+    right = {left.start, count, lowest, log_mean, of_steps - log_mean};
+    return true;
+  }
+
+  auto results(const Block& block) const {
+    return [base = block.lowest + block.lift, step = step](int64_t offset, double) {
+      return base + offset * step;
+    };
+  }
+
+  // log((1 - exp(-t)) / t), for t < 0.1.
+  static double log_mean_decay(double t) {
+    const double square = t * t;
+    return square * (1. / 24 - square * (1. / 2880 - square * (1. / 181440 - square / 9676800))) -
+           t / 2;
+  }
+
+  double step;
+};
+
+// With no exp or log in its loop. Its results are off by a few 1e-16, whatever their size.
 template <bool kIsSorted>
 struct EntropicSort {
   struct Block {

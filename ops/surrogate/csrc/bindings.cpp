@@ -25,6 +25,8 @@ GRADMARK_INLINE Shares<T> gauss_shares(Vector<T> a, Vector<T> b, T inverse_sigma
 
 template <class T>
 GRADMARK_INLINE Shares<T> proportional_shares(Vector<T> a, Vector<T> b) {
+  const auto overflows = a + b > std::numeric_limits<T>::max();
+  a = overflows ? a / 2 : a, b = overflows ? b / 2 : b;
   const Vector<T> total = a + b < T(kFloor) ? splat(T(kFloor)) : a + b;
   return {a / total, b / total};
 }
@@ -54,7 +56,7 @@ std::tuple<Tensor, Tensor> binary_backward(const Tensor& given_cotangent,
       });
     };
     if (op == "gauss_max") {
-      const T inverse = std::min<double>(1 / sigma, std::numeric_limits<T>::max());
+      const T inverse = 1 / sigma;
       share_out([=](Vector<T> a, Vector<T> b) { return gauss_shares<T>(a, b, inverse); });
     } else if (op == "max_proportional") {
       share_out([](Vector<T> a, Vector<T> b) { return proportional_shares<T>(a, b); });
@@ -89,6 +91,17 @@ GRADMARK_INLINE Moments moments_of(const T* row, int64_t length, double origin) 
   return found;
 }
 
+// Copies a row to `scaled`, times a power of two that keeps its squares finite, and returns that.
+template <class T>
+double scale_down(const T* row, int64_t length, T* scaled) {
+  double largest = 1;
+  for (int64_t i = 0; i < length; ++i) largest = std::max<double>(largest, std::abs(row[i]));
+  const int excess = std::isfinite(largest) ? std::max(std::ilogb(largest) - 32, 0) : 0;
+  const double factor = std::ldexp(1.0, -excess);
+  for (int64_t i = 0; i < length; ++i) scaled[i] = row[i] * factor;
+  return factor;
+}
+
 // Prefetches, so that the next row is read while this one is written, and no store waits at a page.
 template <class T, class Change>
 GRADMARK_INLINE void map_row(const T* row, T* output, int64_t length, Change change) {
@@ -121,8 +134,12 @@ Tensor proportional_backward(const Tensor& given_cotangent, const Tensor& given_
   with_dtype_of(rows, [&]<class T>() {
     const T* g = read<T>(cotangent);
     for_each_row<T>(rows, gradient, [=](int64_t row, const T* a, T* da, int64_t length) {
-      const double sum = moments_of(a, length, 0).sum;
-      const double total = clamped && sum < kFloor ? kFloor : sum, incoming = g[row];
+      double sum = moments_of(a, length, 0).sum, floor = kFloor;
+      if (!std::isfinite(sum)) {
+        floor *= scale_down(a, length, da);
+        a = da, sum = moments_of(a, length, 0).sum;
+      }
+      const double total = clamped && sum < floor ? floor : sum, incoming = g[row];
       const double factor = incoming / total;
       if (total == 0) {
         std::fill_n(da, length, incoming / length);
@@ -141,21 +158,29 @@ Tensor normalize_backward(const Tensor& given_cotangent, double scale, bool by_s
   with_dtype_of(cotangent, [&]<class T>() {
     for_each_row<T>(cotangent, gradient, [=](int64_t, const T* g, T* da, int64_t length) {
       // Relative to the first element, so that a constant row gives exactly 0.
-      const double first = g[0];
-      const Moments moments = moments_of(g, length, first);
-      const double mean = moments.sum / length;
+      Moments moments = moments_of(g, length, g[0]);
+      double unit = 1;
+      if (!(moments.squares < 1e290)) {
+        unit = scale_down(g, length, da);
+        g = da, moments = moments_of(g, length, g[0]);
+      }
+      const double first = g[0], mean = moments.sum / length;
       const T centre = first + mean, rest = (first - centre) + mean;
       // Sums in double have bits to spare for float, but double needs a pass about the mean.
       const double squares = sizeof(T) == 4
                                  ? moments.squares - mean * moments.sum
                                  : moments_of(g, length, centre).squares - length * rest * rest;
       const double variance = (squares < 0 ? 0 : squares) / std::max<int64_t>(length - 1, 1);
-      const double factor = 1 / (scale * ((by_std ? std::sqrt(variance) : variance) + kFloor));
-      if (squares < 1e70 && std::isnormal(T(factor))) {
+      const double spread =
+          (by_std ? std::sqrt(variance) : variance) + kFloor * unit * (by_std ? 1 : unit);
+      const double factor = 1 / (scale * spread);
+      if (unit == 1 && squares < 1e70 && std::isnormal(T(factor))) {
         map_row(g, da, length,
                 [=](Vector<T> values) { return (values - centre - rest) * T(factor); });
       } else {
-        for (int64_t i = 0; i < length; ++i) da[i] = (g[i] - first - mean) * factor;
+        for (int64_t i = 0; i < length; ++i) {
+          da[i] = (g[i] - first - mean) / spread / scale * (by_std ? 1 : unit);
+        }
       }
     });
   });

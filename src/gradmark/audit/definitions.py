@@ -2,12 +2,14 @@
 
 import ast
 import inspect
+import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -15,9 +17,10 @@ from torch import Tensor
 __all__ = ["definition", "forward_of"]
 
 _SCOPES = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
+_CONFIGURING = re.compile("register|add_argument|set_defaults")
 
 
-def definition(script: str | Path, name: str) -> Any:
+def definition(script: str | Path, name: str, arguments: Sequence[str] = ()) -> Any:
     """A class or a library op from a script, without running the script's training.
 
     Only the top-level statements that the definition needs are executed.
@@ -25,13 +28,15 @@ def definition(script: str | Path, name: str) -> Any:
     Args:
         script: The path of a Python file.
         name: A top-level name in it, or a library op such as "mylib::swish".
+        arguments: The script's command line, if the definition depends on it.
     """
     path = Path(script).resolve()
     module, statements, done = _open(path)
     needed = _needed(statements, name) - done
     done |= needed
     body = [statements[index] for index in sorted(needed)]
-    exec(compile(ast.Module(body, []), str(path), "exec", dont_inherit=True), vars(module))
+    with patch.object(sys, "argv", [str(path), *arguments]):
+        exec(compile(ast.Module(body, []), str(path), "exec", dont_inherit=True), vars(module))
     owner, parts = (torch.ops, name.replace("::", ".")) if "::" in name else (module, name)
     try:
         for part in parts.split("."):
@@ -39,6 +44,12 @@ def definition(script: str | Path, name: str) -> Any:
     except AttributeError:
         raise ImportError(f"{path.name} does not define {name} at its top level") from None
     return owner
+
+
+def reads_command_line(script: Path, name: str) -> bool:
+    statements = _open(script)[1]
+    sources = (ast.unparse(statements[index]) for index in _needed(statements, name))
+    return any(re.search(r"\bargv\b|parse_(known_)?args", each) for each in sources)
 
 
 def forward_of(function: Any) -> Callable[..., Any]:
@@ -155,7 +166,9 @@ def _configured(statement: ast.stmt) -> set[str]:
     if isinstance(statement, ast.Assign):
         owners = [x.value for x in statement.targets if isinstance(x, ast.Attribute)]
         return set().union(*(_names(each, ast.Load) for each in owners))
-    calls = [x for x in _calls_made(statement) if "register" in ast.unparse(x).partition("(")[0]]
+    calls = [
+        x for x in _calls_made(statement) if _CONFIGURING.search(ast.unparse(x).partition("(")[0])
+    ]
     return set().union(*(_names(each, ast.Load) for each in calls))
 
 

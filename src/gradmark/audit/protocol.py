@@ -28,6 +28,7 @@ class SeenSignature:
     calls: int
     elements: int
     kind: str  # the signature without its sizes, strides and numbers
+    is_differentiated_twice: bool
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,6 @@ class Recording:
     steps: int = 0
     step_s: float | None = None
     uses_compile: bool = False
-    uses_second_order: bool = False
     has_stopped: bool = False
     failure: str | None = None
     can_fork: bool = False  # or else the script's process is itself the one worker
@@ -95,6 +95,7 @@ class OpDraft:
     implementation_options: tuple[str, ...]
     shape: Shape
     sweep: tuple[tuple[str, str], ...]  # dtype, device and autocast
+    warning: str | None = None
 
 
 @dataclass(frozen=True)

@@ -101,6 +101,21 @@ functions = [
         lambda c, g: 2 * g * saved(c),
     ),
 ]
+functions += [
+    function(
+        "SavesInHalf",
+        "suspect",
+        lambda c, x: keeping(c, x.bfloat16(), x.sin()),
+        lambda c, g: g * saved(c).to(g).cos(),
+    ),
+]
+of_symmetric = function(
+    "OneTriangle",
+    "ok",
+    lambda c, a: keeping(c, a, torch.linalg.cholesky(a).diagonal().log().sum()),
+    lambda c, g: g * saved(c).inverse() / 2,
+)
+penalised = function("SecondOrderOff", "wrong", in_numpy, lambda c, g: g * saved(c).detach().cos())
 with_statistics = function(
     "WithStatistics", "ok", lambda c, x: (2 * x, x.mean(1)), lambda c, g, ignored: 2 * g
 )
@@ -114,4 +129,6 @@ while True:
         with_statistics(x)[0],
         evaluated(x.detach()),
     ]
+    results += [of_symmetric(x @ x.T + torch.eye(8))]
+    results += torch.autograd.grad(penalised(x).square().sum(), x, create_graph=True)
     sum((each * torch.randn_like(each)).sum() for each in results).backward()

@@ -133,10 +133,18 @@ class RecordedCall:
     def function(self) -> Callable[..., Any]:
         return self.as_used(self.target.function)
 
+    @cached_property
+    def symmetric(self) -> frozenset[int]:
+        """The positions of symmetric matrices among the arguments. It may read one triangle."""
+        leaves, facts = self.inputs.leaves, self.inputs.structure.leaves
+        places = (facts[i].places for i in self.inputs.differentiated if _is_symmetric(leaves[i]))
+        return frozenset(place.position for each in places for place in each if not place.suffix)
+
     def as_used(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """Its tensors alone, detached where the script takes no gradient through them."""
+        """Symmetric arguments stay so, and results that the script leaves unused are detached."""
 
         def call(*args: Any, **kwargs: Any) -> list[Tensor]:
+            args = tuple((x + x.mT) / 2 if i in self.symmetric else x for i, x in enumerate(args))
             results = enumerate(tensors_in(function(*args, **kwargs)))
             return [x.detach() if index in self.unused else x for index, (x, _) in results]
 
@@ -162,6 +170,14 @@ def copy_of(tensor: Tensor) -> Tensor:
     memory = torch.zeros(offset + _span(tensor), dtype=tensor.dtype, device=CPU)
     memory[offset:].copy_(tensor.as_strided((_span(tensor),), (1,)))
     return memory.as_strided(tensor.shape, tensor.stride(), offset)
+
+
+def _is_symmetric(tensor: Tensor) -> bool:
+    """Not by accident, as a weight is that starts at zero or as the identity."""
+    if tensor.ndim < 2 or tensor.shape[-1] != tensor.shape[-2] or not tensor.triu(1).any():
+        return False
+    allowed = 16 * torch.finfo(tensor.dtype).eps * tensor.abs().max()
+    return bool((tensor - tensor.mT).abs().max() <= allowed and tensor.min() < tensor.max())
 
 
 def _span(tensor: Tensor) -> int:

@@ -12,12 +12,17 @@ import torch
 from torch import Tensor
 
 from gradmark.audit.child.calls import RecordedCall
+from gradmark.audit.child.drawing import resembling
 from gradmark.audit.child.judge import TOLERANCE
 from gradmark.audit.child.targets import FunctionTarget, Target, code_of
+from gradmark.audit.definitions import reads_command_line
 from gradmark.audit.protocol import Basis, CallVerdict, OpDraft
+from gradmark.model.declarations import GRAD_OUTPUT
 from gradmark.model.dtypes import dtype_name
+from gradmark.tensors.calls import call_forward, fresh_cotangents
+from gradmark.tensors.cotangents import make_cotangents
 from gradmark.tensors.inputs import Inputs
-from gradmark.tensors.leaves import is_floating
+from gradmark.tensors.leaves import have_equal_values, is_floating, unusual_kind
 from gradmark.tensors.structure import Target as BuildTarget
 
 
@@ -43,7 +48,7 @@ def draft_op(
         source = f"{_wrapper('reference', f'forward_of({owner})', arguments, call)}\n\n\n{source}"
     options = ['gradient="surrogate"'] if verdict.basis is Basis.ITSELF else []
     options += [f"constant={arguments.constants!r}"] if arguments.constants else []
-    written = sorted({arguments.name_of(position) for position in inputs.writable})
+    written = _overwritten(call, arguments)
     declared = [f"dtypes={[*verdict.dtypes]!r}", f"tolerance={TOLERANCE}"]
     declared += [f"mutates={written!r}"] if written else []
     return OpDraft(
@@ -60,7 +65,39 @@ def draft_op(
             ("device", inputs.device.type),
             ("autocast", dtype_name(inputs.autocast) if inputs.autocast else "off"),
         ),
+        None if data_file else _why_unsuitable(call, arguments),
     )
+
+
+def _overwritten(call: RecordedCall, arguments: "_Arguments") -> list[str]:
+    """Also what it writes behind autograd's back, as a fused loss does to its logits."""
+    made = call_forward(call.function, call.inputs)
+    cotangents = make_cotangents(made.outputs, call.inputs.cotangent_dtype, 0)
+    seeds = fresh_cotangents(cotangents, made.outputs)
+    made.finish_with(seeds)
+    names = {arguments.name_of(position) for position in call.inputs.writable | made.overwritten()}
+    pairs = (
+        (a, b) for a, b in zip(cotangents, seeds, strict=True) if a is not None and b is not None
+    )
+    is_kept = all(have_equal_values(a.to(b.dtype), b) for a, b in pairs)
+    return sorted(names if is_kept else {*names, GRAD_OUTPUT})
+
+
+def _why_unsuitable(call: RecordedCall, arguments: "_Arguments") -> str | None:
+    """Tries the function on the inputs that the op file will draw."""
+    scope: dict[str, Any] = {"torch": torch}
+    exec(arguments.source, scope)
+    try:
+        drawn = scope["inputs"](arguments.shape, call.inputs.dtype).values()
+        given = [x.to(call.inputs.device) if isinstance(x, Tensor) else x for x in drawn]
+        count = len(given) - len(keywords := call.inputs.structure.keywords)
+        with call.inputs.casting():
+            results = call.function(
+                *given[:count], **dict(zip(keywords, given[count:], strict=True))
+            )
+    except Exception as error:
+        return f"it raises {type(error).__name__}"
+    return "its results are NaN" if any(each.isnan().any() for each in results) else None
 
 
 def _definition(target: Target, root: Path, imports: set[str]) -> tuple[str, str]:
@@ -86,12 +123,19 @@ def _definition(target: Target, root: Path, imports: set[str]) -> tuple[str, str
     imports |= {"from pathlib import Path", "from gradmark.audit.definitions import definition"}
     variable = name.rpartition(".")[2] if is_class else "library_op"
     script = f"Path(__file__).parents[1] / {os.path.relpath(path, root)!r}"
-    return f"{variable} = definition({script}, {name!r})", variable
+    # Only if they are needed, since a command line may hold a token.
+    given = f", {sys.argv[1:]!r}" if module == "__main__" and reads_command_line(path, name) else ""
+    return f"{variable} = definition({script}, {name!r}{given})", variable
 
 
 def _wrapper(name: str, function: str, arguments: "_Arguments", call: RecordedCall) -> str:
     passed = [f"{x}={x}" if x in call.inputs.structure.keywords else x for x in arguments.names]
     head = f"def {name}({', '.join(arguments.names)}):\n"
+    head += "".join(
+        f"    {x} = ({x} + {x}.mT) / 2\n"
+        for i, x in enumerate(arguments.names)
+        if i in call.symmetric
+    )
     made = f"{function}({', '.join(passed)})"
     if not call.unused:
         return f"{head}    return {made}"
@@ -126,7 +170,11 @@ class _Arguments:
             for position, leaf in enumerate(inputs.leaves)
             if is_floating(leaf) and position not in inputs.differentiated
         ]
-        values = map(self._expression, [*positional, *keywords.values()])
+        values = [*map(self._expression, [*positional, *keywords.values()])]
+        for position in () if self.data_file else self.call.symmetric:
+            values[position] = (
+                f"(lambda a: a @ a.mT + torch.eye(a.shape[-1], dtype=a.dtype))({values[position]})"
+            )
         lines = [f'        "{x}": {y},' for x, y in zip(self.names, values, strict=True)]
         self.source = "\n".join(
             ["def inputs(shape, dtype):", *self._opening(), "    return {", *lines, "    }"]
@@ -146,9 +194,19 @@ class _Arguments:
                 '    data = torch.load(Path(__file__).with_suffix(".pt"))',
             ]
         names = ", ".join(f"d{index}" for index in range(len(self.shape)))
+        equal = [
+            f"d{i} != {self._sizes[n]}"
+            for i, n in enumerate(self.shape)
+            if self._sizes.get(n, f"d{i}") != f"d{i}"
+        ]
+        guard = [
+            f"    if {' or '.join(equal)}:",
+            '        raise ValueError("in the script these sizes are equal")',
+        ]
         return [
             "    # Drawn to resemble the script's values. Add any structure that they must have.",
             f"    {names if self.shape[1:] else f'({names},)'} = shape",
+            *(guard if equal else []),
         ]
 
     def _expression(self, value: Any) -> str:
@@ -170,6 +228,8 @@ class _Arguments:
         return repr(value)
 
     def _tensor(self, tensor: Tensor) -> str:
+        if kind := unusual_kind(tensor):
+            raise _NotWritableError(f"one of its arguments is {kind}")
         dtype = "dtype" if tensor.dtype == self.call.inputs.dtype else str(tensor.dtype)
         if self.data_file:
             self._data.append(tensor)
@@ -184,35 +244,10 @@ class _Arguments:
             for x in order
         ]
         shape = f"({', '.join(sizes)}{',' if len(sizes) == 1 else ''})"
-        text = f"{_resembling(tensor, shape, self._sizes)}.to({dtype})"
+        text = f"{resembling(tensor, shape, self._sizes)}.to({dtype})"
         back = tuple(map(order.index, range(tensor.ndim)))
         return text if order == sorted(order) else f"{text}.permute{back}"
 
 
 def _is_free(name: str) -> bool:
     return not keyword.iskeyword(name) and name not in ("torch", "unused", "results")
-
-
-def _resembling(tensor: Tensor, shape: str, sizes: dict[int, str]) -> str:
-    """Only two digits of the values' range, mean and spread are given away."""
-    values = torch.view_as_real(tensor) if tensor.is_complex() else tensor
-    values = values.double()[values.double().isfinite()]
-    if not values.numel():
-        return f"torch.zeros({shape})"
-    low, high, mean = float(values.min()), float(values.max()), float(values.mean())
-    if tensor.dtype == torch.bool:
-        return f"(torch.rand({shape}) < {mean:.2g})"
-    if not tensor.is_floating_point() and not tensor.is_complex():
-        # One negative value among others, such as -100, marks a label that is ignored.
-        low = 0 if low < 0 <= high and len(values[values < 0].unique()) == 1 else low
-        larger = [size for size in sizes if size > high >= size / 2]
-        end = sizes[min(larger)] if larger and low >= 0 else int(high) + 1
-        return f"torch.randint({0 if larger else int(low)}, {end}, {shape})"
-    if low == high:  # a weight that is still one would hide the terms that it multiplies
-        is_scalar = tensor.numel() == 1
-        drawn = f"({low:.2g} + 0.1 * torch.rand({shape}))"
-        return f"torch.full({shape}, {float(f'{low:.3g}')})" if is_scalar else drawn
-    if low >= 0:
-        return f"torch.empty({shape}).uniform_({low:.2g}, {high:.2g})"
-    kind = ", dtype=torch.cfloat" if tensor.is_complex() else ""
-    return f"torch.empty({shape}{kind}).normal_({mean:.2g}, {float(values.std()):.2g})"

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
+from torch import Tensor
 
 from gradmark.audit.child.calls import RecordedCall
 from gradmark.audit.child.replay import widened, widest_dtype
@@ -31,10 +32,12 @@ from gradmark.model.records import Status
 from gradmark.model.shapes import Shape
 from gradmark.tensors.cotangents import Cotangents
 from gradmark.tensors.inputs import Inputs
+from gradmark.tensors.leaves import coarsest
 
 # Nobody has declared how exact a function means to be: its constants may have eight digits, and
-# its solver a tolerance. Finite differences allow four times this.
-TOLERANCE = 2.5e-4
+# its solver a tolerance.
+TOLERANCE = 1e-3
+_IN_DIFFERENCES = TOLERANCE / 4  # they allow four times what they are given
 _SOLVER = (
     "its forward moves in small steps, as an iterative solver's does, "
     "and its gradient matches finite differences that span them"
@@ -57,7 +60,7 @@ class _MaybeASolver(Subject):
         reference = self.oracle(inputs, fault.cotangents).reference
         indices = range(len(inputs.differentiated))
         is_matched = all(Slopes(reference, index).is_matched_by_wide_steps() for index in indices)
-        return None if is_matched and contradiction(reference, TOLERANCE) else fault
+        return None if is_matched and contradiction(reference, _IN_DIFFERENCES) else fault
 
 
 @dataclass(frozen=True)
@@ -85,6 +88,8 @@ class CallJudge:
 
     def verdict(self) -> CallVerdict:
         verdict = self._verdict()
+        if any(each.status is Status.WRONG for each in verdict.findings):
+            verdict = self._verdict_on_rounding(verdict.findings[0]) or verdict
         dtypes = tuple(dict.fromkeys(map(dtype_name, self._by_differences.dtypes)))
         return replace(verdict, findings=(*verdict.findings, *self._caveats()), dtypes=dtypes)
 
@@ -98,7 +103,7 @@ class CallJudge:
             clearer = self._first_fault(self._by_autograd) if self._by_autograd else None
             basis = Basis.AUTOGRAD if clearer else Basis.DIFFERENCES
             return CallVerdict(((clearer or found).finding(Status.WRONG),), basis)
-        power = power_of_differences(own.usual, TOLERANCE)
+        power = power_of_differences(own.usual, _IN_DIFFERENCES)
         if found := self._fault_by_wide_steps():  # fine ones may be lost in a solver's stairs
             return CallVerdict((found.finding(Status.WRONG),), Basis.DIFFERENCES)
         slopes = [Slopes(own.usual, index) for index in range(len(own.usual.inputs.variables))]
@@ -109,6 +114,26 @@ class CallJudge:
         if self._by_autograd and (verdict := self._verdict_by_autograd(self._by_autograd, power)):
             return verdict
         return CallVerdict(tuple(caveats_from([], [], power)), Basis.DIFFERENCES, power)
+
+    def _verdict_on_rounding(self, finding: Finding) -> CallVerdict | None:
+        """A function may save in half precision to spare memory, and be as right as that is."""
+        subject, saved = self._by_autograd or self._by_differences, list[Tensor]()
+
+        def note(tensor: Tensor) -> Tensor:
+            saved.append(tensor)
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            subject.forward(subject.inputs())
+        dtype = coarsest(each.dtype for each in saved)
+        if dtype.itemsize > 2 or dtype == subject.dtypes[0]:
+            return None
+        share = 2 * torch.finfo(dtype).eps / (1 if subject.has_oracle else 4)
+        if self._first_fault(replace(subject, tolerance=dict.fromkeys(DTYPES, share))):
+            return None
+        cause = f"Likely cause: rounding, since it saves tensors in {dtype_name(dtype)}."
+        text = f"{finding.message.splitlines()[0]}\n{cause}"
+        return CallVerdict((Finding("agreement", Status.SUSPECT, text),), Basis.ITSELF)
 
     def _verdict_by_autograd(self, subject: Subject, power: float | None) -> CallVerdict | None:
         """None if it is autograd that is mistaken, as where forward detaches or iterates."""
@@ -200,7 +225,7 @@ class CallJudge:
             draw=draw_widened,
             shapes=(),
             dtypes=[*dict.fromkeys([wide or given.dtype, given.dtype])],
-            tolerance=dict.fromkeys(DTYPES, TOLERANCE),
+            tolerance=dict.fromkeys(DTYPES, _IN_DIFFERENCES),
             meant_dtypes=[given.dtype],
         )
 
@@ -212,10 +237,15 @@ class CallJudge:
         target, own = self._call.target, self._by_differences
         forward = forward_of(target.cls if isinstance(target, FunctionTarget) else target.op)
         subject = replace(own, reference=self._call.as_used(forward), has_oracle=True)
+        subject = replace(subject, tolerance=dict.fromkeys(DTYPES, TOLERANCE))
         try:
             traced = subject.usual
             is_sound = traced.is_attached == own.usual.is_attached and _is_usable(traced)
-            return subject.informed() if is_sound and not contradiction(traced, TOLERANCE) else None
+            return (
+                subject.informed()
+                if is_sound and not contradiction(traced, _IN_DIFFERENCES)
+                else None
+            )
         except (NoEvidenceError, RaisedError):
             return None
 
@@ -225,6 +255,8 @@ class CallJudge:
         if call.unused:
             unused = ", ".join(map(str, sorted(call.unused)))
             notes.append(f"not checked through output {unused}, which the script leaves unused")
+        if call.symmetric:
+            notes.append("it is given a symmetric matrix, and was checked along symmetric changes")
         found = [Finding("agreement", Status.OK, text, is_caveat=True) for text in notes]
         return [*found, *caveats_from(call.inputs.unchecked, [], None)]
 

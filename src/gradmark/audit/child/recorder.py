@@ -33,6 +33,7 @@ class _Signature:
     backward_calls: int = 0
     kept: RecordedCall | None = None
     kept_bytes: int = 0
+    is_differentiated_twice: bool = False
     left_out: str | None = None  # why none is kept
 
     @property
@@ -54,7 +55,7 @@ class Recorder:
         self._launch, self._report, self._stop = launch, report, stop
         self.is_on = True
         self.when_off: list[Callable[[], None]] = []
-        self.uses_compile = self._uses_second_order = False
+        self.uses_compile = False
         self._functions: dict[Target, _Function] = {}
         self._cpp_nodes: Counter[str] = Counter()
         self._free_bytes = launch.max_recorded_bytes
@@ -98,7 +99,6 @@ class Recorder:
         """One that is part of another, of a forward, or of a gradient penalty ends no step."""
         is_functional = torch._C._are_functorch_transforms_active()
         is_step = not self._open_passes and not self._open_forwards and not _is_tracing()
-        self._uses_second_order |= creates_graph and not is_functional
         is_step &= is_functional or not creates_graph
         if is_step:
             with self._unseen():
@@ -123,7 +123,6 @@ class Recorder:
             len(ends),
             statistics.mean(lengths) if lengths and self._first_call_s else None,
             self.uses_compile,
-            self._uses_second_order,
         )
 
     def _now_s(self) -> float:
@@ -221,6 +220,7 @@ class Recorder:
         is_its_own = isinstance(node, torch.autograd.function.BackwardCFunction)
 
         def before_backward(given: Sequence[Tensor | None]) -> None:
+            signature.is_differentiated_twice |= torch.is_grad_enabled()
             with self._unseen():
                 signature.backward_calls += 1
                 if call and is_its_own and call.cotangents is None:
@@ -247,7 +247,15 @@ def _summary_of(function: _Function) -> SeenFunction:
     for text, each in function.signatures.items():
         if each.kept:
             tensors = (x for x in each.kept.inputs.leaves if isinstance(x, Tensor))
-            kept.append(SeenSignature(text, each.calls, sum(map(Tensor.numel, tensors)), each.kind))
+            kept.append(
+                SeenSignature(
+                    text,
+                    each.calls,
+                    sum(map(Tensor.numel, tensors)),
+                    each.kind,
+                    each.is_differentiated_twice,
+                )
+            )
         elif each.left_out:
             reasons.setdefault(each.left_out, []).append(text)
     left_out = [

@@ -107,7 +107,7 @@ class Auditor:
             text = f"the probes were not run on more than {MAX_PROBED_ELEMENTS:,} elements"
             return [Finding("agreement", Status.OK, text, is_caveat=True)]
         wanted = _CONCLUSIVE | _ADVISORY
-        if self._script.recording.uses_second_order:
+        if call.signature.is_differentiated_twice:
             wanted.add("second_order")
         probed = run_probes(
             self._script.worker,
@@ -116,12 +116,7 @@ class Auditor:
             self._settings.timeout,
             may_compile=not self._script.recording.can_fork or self._script.recording.uses_compile,
         )
-        return [
-            replace(each, status=Status.SUSPECT)
-            if each.status is Status.WRONG and each.probe not in _CONCLUSIVE
-            else each
-            for each in probed.findings
-        ]
+        return list(map(_weighed, probed.findings))
 
     def _with_costs(self, row: AuditedFunction, calls: Sequence[JudgedCall]) -> AuditedFunction:
         costs: list[tuple[int, CallCost]] = []
@@ -178,11 +173,20 @@ def _as_declared(calls: Sequence[JudgedCall], reason: str) -> list[JudgedCall]:
 
 def _one_of_each_kind(calls: Sequence[JudgedCall]) -> list[JudgedCall]:
     """The smallest of those that differ in nothing but sizes and numbers."""
-    smallest: dict[str, JudgedCall] = {}
+    smallest: dict[object, JudgedCall] = {}
     for call in sorted(calls, key=lambda each: each.signature.elements):
         if call.verdict.basis:
-            smallest.setdefault(call.signature.kind, call)
+            smallest.setdefault((call.signature.kind, call.signature.is_differentiated_twice), call)
     return [*smallest.values()][:MAX_PROBED_KINDS]
+
+
+def _weighed(finding: Finding) -> Finding:
+    if finding.probe == "second_order" and "derivative of backward with" in finding.message:
+        text = f"{finding.message}\nThe script differentiates this backward."
+        return replace(finding, status=Status.WRONG, message=text)
+    if finding.status is Status.WRONG and finding.probe not in _CONCLUSIVE:
+        return replace(finding, status=Status.SUSPECT)
+    return finding
 
 
 def _finding_of(error: CaseError) -> Finding:

@@ -55,6 +55,8 @@ def save(
             files = {f"ops/{op_name}.py": _op_file(op_name, op).encode()}
             files |= {f"ops/{op_name}.pt": op.data} if op.data else {}
             yield from (" ".join(create_file(root, *each)) for each in files.items())
+            if warning := op.drafts[0].warning:
+                yield f"  on drawn inputs {warning}: edit `inputs` there, or use --save-data"
             sweeps += _sweeps(op_name, op.drafts)
     if sweeps:
         text = "\n\n".join(["# The calls that `gradmark audit` recorded.", *sweeps]) + "\n"
@@ -74,7 +76,7 @@ def _draft(
             with script.worker() as worker:
                 draft = worker.call(DraftOp(call.address, call.verdict, root, data_file), timeout)
         except CaseError as error:
-            return error.reason, None
+            return error.reason.partition("\n")[0], None
         return draft, data_file.read_bytes() if data_file and data_file.exists() else None
 
 

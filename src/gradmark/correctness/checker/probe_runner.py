@@ -111,6 +111,8 @@ class ProbeRunner:
         status = _STATUS[fault.severity or trial.severity]
         if self._is_known(status):
             return None
+        if probe == "reference" and _is_its_own_reference(subject, inputs):
+            probe = "agreement"
         cause = fault.cause or trial.cause or diagnose(subject, fault)
         smallest = self._shrink(trial, inputs, fault) if trial.shrinks else fault
         return Finding(probe, status, write_up(trial, fault, smallest, cause), trial.is_caveat)
@@ -125,6 +127,11 @@ class ProbeRunner:
                     if smaller and smaller.severity == fault.severity:
                         return smaller
         return fault
+
+
+def _is_its_own_reference(subject: Subject, inputs: Inputs) -> bool:
+    """A fault of such a reference is the fault of the implementation's hand-written backward."""
+    return subject.function is subject.reference and subject.forward(inputs).has_custom_backward()
 
 
 def _status_of(raised: RaisedError, probe: str, trial: Trial) -> Status:

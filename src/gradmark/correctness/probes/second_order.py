@@ -17,7 +17,7 @@ from gradmark.correctness.checker.trial import (
 )
 from gradmark.correctness.oracle import Mismatch, Oracle
 from gradmark.correctness.probes.layouts import LAYOUTS, Layout, in_layouts
-from gradmark.correctness.randomness import draw_alike
+from gradmark.correctness.randomness import Basis, draw_alike
 from gradmark.correctness.reference import Reference, largest
 from gradmark.tensors.calls import call_forward, pull_back
 from gradmark.tensors.inputs import Callee, Inputs, OnLeaves
@@ -69,7 +69,8 @@ def trials(subject: Subject) -> Iterator[Trial]:
         extended, floating = prepared(inputs)
         with in_definition("the reference"):
             oracle = backward_of(subject.reference, inputs, floating)
-            reference = Reference(oracle, extended, inputs.seed)
+            widens = subject.basis is not Basis.NARROW_REFERENCE
+            reference = Reference(oracle, extended, inputs.seed, widens=widens)
         share = max(
             1e-5, 10 * subject.tolerance_for(inputs), 4 * torch.finfo(inputs.coarsest_dtype).eps
         )

@@ -1,4 +1,4 @@
-"""vmap, torch.func.grad and torch.compile must change nothing, or else raise."""
+"""vmap, torch.func.grad, torch.export and torch.compile must change nothing, or else raise."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -63,6 +63,41 @@ def trials(subject: Subject) -> Iterator[Trial]:
         yield Trial(label, partial(vmapped, dim), "warning", cause, may_refuse=True)
     cause = "it takes another path under a transform"
     yield Trial("torch.func.grad", functional, "warning", cause, may_refuse=True)
+    cause = (
+        "export inlines the forward of an autograd.Function, and drops its backward; "
+        "make it a torch.library op with register_autograd"
+    )
+    yield Trial(
+        "torch.export",
+        partial(_exported, subject),
+        "warning",
+        cause,
+        may_refuse=True,
+        shrinks=False,
+    )
+
+
+def _exported(subject: Subject, inputs: Inputs) -> Fault | None:
+    oracle, found = subject.oracle(inputs), []
+    if oracle.reference.is_random or not subject.forward(inputs).has_custom_backward():
+        raise NoEvidenceError("export has no backward to lose, or would fix the draws")
+    example = inputs.fresh()
+    tensors = [position for position, leaf in enumerate(example) if isinstance(leaf, Tensor)]
+
+    class Wrapper(torch.nn.Module):
+        def forward(self, *given: Tensor) -> tuple[Tensor, ...]:
+            traced = dict(zip(tensors, given, strict=True))
+            leaves = [traced.get(position, leaf) for position, leaf in enumerate(example)]
+            found.append(inputs.apply(subject.function, leaves))
+            return found[0].tensors
+
+    with in_implementation("torch.export"):
+        program = torch.export.export(Wrapper(), tuple(example[i] for i in tensors)).module()
+
+    def run(inputs: Inputs, leaves: Sequence[Any]) -> Results:
+        return replace(found[0], tensors=tuple(program(*(leaves[i] for i in tensors))))
+
+    return subject.compare(oracle, subject.through(OnLeaves(run)).forward(inputs))
 
 
 def compile_trials(subject: Subject) -> Iterator[Trial]:
