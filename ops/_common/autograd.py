@@ -3,7 +3,7 @@
 import functools
 import types
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -21,12 +21,19 @@ class Function(torch.autograd.Function):
     """
 
     generate_vmap_rule = True
-    operator: ClassVar[Kernel]
+
+    @staticmethod
+    def operator(*arguments: Any) -> Any:
+        raise NotImplementedError
 
     @staticmethod
     def tangent(ctx: Any, saved: Sequence[Any], *tangents: Any) -> Any:
         """The JVP. It has another name, since torch.compile refuses a Function with a `jvp`."""
         raise NotImplementedError
+
+
+class _Whole(tuple[int, ...]):
+    """Sizes that torch.func does not open. A `jvp` under vmap fails on an argument that it does."""
 
 
 AnyFunction = TypeVar("AnyFunction", bound=type[Function])
@@ -43,7 +50,8 @@ def operator(
 
     def declare(function: AnyFunction) -> AnyFunction:
         library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
-        op = function.operator = getattr(torch.ops.gradmark, name).default
+        op = getattr(torch.ops.gradmark, name).default
+        function.operator = staticmethod(lambda *arguments: op(*arguments))  # type: ignore[method-assign]
 
         def compute(*arguments: Any) -> Any:
             if choose:
@@ -74,6 +82,7 @@ def apply(function: type[Function], *arguments: Any) -> Any:
         is_exporting = torch.compiler.is_exporting()
         return function.operator(*arguments) if is_exporting else function.apply(*arguments)  # type: ignore[no-untyped-call]
     if torch._C._are_functorch_transforms_active():
+        arguments = tuple(_Whole(x) if isinstance(x, tuple | list) else x for x in arguments)
         return _with_jvp(function).apply(*arguments)  # type: ignore[no-untyped-call]
     if torch._C._is_tracing():
         return function.operator(*arguments)

@@ -177,8 +177,23 @@ def _share(
 
 
 @jit
-def _earlier(first: tl.tensor, second: tl.tensor) -> tl.tensor:
-    return tl.minimum(first, second)
+def _from_the_end(
+    later_is_last: tl.tensor,
+    later_lowest: tl.tensor,
+    later_mass: tl.tensor,
+    later_total: tl.tensor,
+    is_last: tl.tensor,
+    lowest: tl.tensor,
+    mass: tl.tensor,
+    total: tl.tensor,
+) -> tl.tensor:
+    """In a reverse scan, hands the sums at each block's last element to the others."""
+    return (
+        later_is_last | is_last,
+        tl.where(is_last > 0, lowest, later_lowest),
+        tl.where(is_last > 0, mass, later_mass),
+        tl.where(is_last > 0, total, later_total),
+    )
 
 
 @jit
@@ -215,7 +230,8 @@ def pull_back(
             (start, weight, weight, weight * incoming), 1, _add
         )
     is_last = tl.load(plan + base + position + 1, exists & (position + 1 < length), -1) < 0
-    last = tl.associative_scan(tl.where(is_last, position, padded), 1, _earlier, reverse=True)
-    sums = tl.gather(lowest, last, 1), tl.gather(mass, last, 1), tl.gather(total, last, 1)
+    terms = is_last.to(tl.int32), lowest, mass, total
+    _, lowest, mass, total = tl.associative_scan(terms, 1, _from_the_end, reverse=True)
+    sums = lowest, mass, total
     result = _share(incoming, weight, sums, from_bits(inverse_bits), rank, entropic, sign) / factor
     tl.store(gradient + base + index, result.to(gradient.dtype.element_ty), exists)

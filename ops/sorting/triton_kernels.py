@@ -31,7 +31,17 @@ def forward(
     if length <= SHORT_ROW:
         programs, tiling = _tiling(rows, length)
         options = {**model, "descending": descending, "sort": sort, "is_hard": strength == 0}
-        arguments = values.contiguous(), output, plan, inverse, rows, length, length.bit_length()
+        scratch = values.new_empty(triton_short_rows.SCRATCH, rows, length, dtype=torch.float64)
+        arguments = (
+            values.contiguous(),
+            output,
+            plan,
+            scratch,
+            inverse,
+            rows,
+            length,
+            length.bit_length(),
+        )
         launch(triton_short_rows.project, programs, *arguments, **options, **tiling)
         return output, plan
 

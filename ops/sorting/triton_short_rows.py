@@ -3,6 +3,9 @@
 A program holds several rows, each padded to a power of two. It sorts them, and then joins solved
 runs in pairs. Two runs join in one new block across their seam, whose two ends are found by
 bisection. So a row of n takes log n levels of at most 2 log n steps, whatever its values are.
+
+Threads pass blocks to each other through scratch memory, which stays in the cache. `tl.gather`
+would put a whole row into one warp, and take minutes to compile.
 """
 
 import triton.language as tl
@@ -18,12 +21,15 @@ from .triton_blocks import (
     violates,
 )
 
+SCRATCH = 6  # float64 values for each element: two blocks, with start and count in one value
+
 
 @jit
 def project(
     values: tl.tensor,
     output: tl.tensor,
     plan: tl.tensor,
+    scratch: tl.tensor,
     inverse_bits: tl.tensor,
     row_count: tl.tensor,
     length: tl.tensor,
@@ -40,23 +46,29 @@ def project(
     row = tl.program_id(0).to(tl.int64) * rows + tl.arange(0, rows)[:, None]
     position = tl.broadcast_to(tl.arange(0, padded)[None, :], (rows, padded))
     exists, base = (row < row_count) & (position < length), row * length
-    given = tl.load(values + base + position, exists, 0.0)
+    # A rank's order is the reverse of the stable ascending one.
+    index = length - 1 - position if rank else position
+    given = tl.load(values + base + index, exists, 0.0)
     has_nan = tl.max((given != given).to(tl.int32), 1)[:, None] > 0
-    given = tl.where(has_nan, 0.0, -given if descending else given)
-    index = _argsort(given, position, exists) if sort else position
-    if rank:
-        index = tl.gather(index, tl.where(position < length, length - 1 - position, position), 1)
-    ordered = tl.gather(given, index, 1).to(tl.float64)
+    if sort:
+        order = _argsort(
+            -given if descending != rank else given, has_nan, position, exists, plan + base
+        )
+        index = length - 1 - order if rank else order
+        given = tl.load(values + base + index, exists, 0.0)
+    ordered = tl.where(has_nan, 0.0, -given if descending else given).to(tl.float64)
 
     largest = tl.max(tl.abs(finite_or_zero(ordered)), 1)[:, None].to(tl.int64, bitcast=True)
     quantum = from_bits(tl.maximum((largest >> 52) + length_bits - 52, 123) << 52)
     first, second = own_fields(ordered, quantum, rank, entropic)
     block = position.to(tl.float64), tl.full((rows, padded), 1.0, tl.float64), first, second
     if not is_hard:
-        block = _solve(block, position, inverse, length, rank, entropic, padded)
+        memory = scratch + 6 * base, scratch + 6 * base + 3 * length, plan + base
+        block = _solve(block, memory, position, exists, inverse, length, rank, entropic)
 
     result = result_of(block, position, ordered, inverse, length, rank, entropic)
     result = tl.where(has_nan, float("nan"), -result if descending and not rank else result)
+    tl.debug_barrier()
     tl.store(
         output + base + (index if rank else position), result.to(output.dtype.element_ty), exists
     )
@@ -64,14 +76,19 @@ def project(
 
 
 @jit
-def _argsort(values: tl.tensor, position: tl.tensor, exists: tl.tensor) -> tl.tensor:
+def _argsort(
+    values: tl.tensor, has_nan: tl.tensor, position: tl.tensor, exists: tl.tensor, spare: tl.tensor
+) -> tl.tensor:
     """Stable, with the padding last. A word holds 32 bits of key, so float64 takes two sorts."""
+    values = tl.where(has_nan, 0.0, values)
     if values.dtype == tl.float64:
         bits = values.to(tl.int64, bitcast=True)
         size = bits & 0x7FFFFFFFFFFFFFFF
         key = tl.where(exists, tl.where(bits < 0, -size, size), 0x7FFFFFFFFFFFFFFF)
         by_low_half = _order_of((key << 32 >> 32) ^ -0x80000000, position)
-        order = tl.gather(by_low_half, _order_of(tl.gather(key >> 32, by_low_half, 1), position), 1)
+        high_half = _taken((key >> 32).to(tl.int32), by_low_half, position, exists, spare)
+        by_high_half = _order_of(high_half.to(tl.int64), position)
+        order = _taken(by_low_half, by_high_half, position, exists, spare)
     else:
         bits = values.to(tl.int32, bitcast=True)
         size = bits & 0x7FFFFFFF
@@ -86,58 +103,75 @@ def _order_of(key: tl.tensor, position: tl.tensor) -> tl.tensor:
 
 
 @jit
-def _at(blocks: tl.tensor, position: tl.tensor) -> tl.tensor:
-    return (
-        tl.gather(blocks[0], position, 1),
-        tl.gather(blocks[1], position, 1),
-        tl.gather(blocks[2], position, 1),
-        tl.gather(blocks[3], position, 1),
+def _taken(
+    numbers: tl.tensor, order: tl.tensor, position: tl.tensor, exists: tl.tensor, spare: tl.tensor
+) -> tl.tensor:
+    tl.debug_barrier()
+    tl.store(spare + position, numbers, exists)
+    tl.debug_barrier()
+    return tl.load(spare + order, exists, 0x7FFFFFFF)
+
+
+@jit
+def _put(slots: tl.tensor, position: tl.tensor, block: tl.tensor, where: tl.tensor) -> None:
+    tl.debug_barrier()
+    tl.store(slots + 3 * position, block[0] * 8192 + block[1], where)
+    tl.store(slots + 3 * position + 1, block[2], where)
+    tl.store(slots + 3 * position + 2, block[3], where)
+    tl.debug_barrier()
+
+
+@jit
+def _get(slots: tl.tensor, position: tl.tensor, where: tl.tensor) -> tl.tensor:
+    span = tl.load(slots + 3 * position, where, 1.0).to(tl.int32)
+    first, second = (
+        tl.load(slots + 3 * position + 1, where, 0.0),
+        tl.load(slots + 3 * position + 2, where, 1.0),
     )
+    return (span >> 13).to(tl.float64), (span & 8191).to(tl.float64), first, second
 
 
 @jit
 def _solve(
     block: tl.tensor,
+    memory: tl.tensor,
     position: tl.tensor,
+    exists: tl.tensor,
     inverse: tl.tensor,
     length: tl.tensor,
     rank: tl.constexpr,
     entropic: tl.constexpr,
-    padded: tl.constexpr,
 ) -> tl.tensor:
     """Each position holds its block, and the pools of its run up to itself and from itself on."""
+    blocks, pools, _ = memory
     prefix, suffix = block, block
     width = tl.full((), 1, tl.int32)
     while width < length:
-        first = position // (2 * width) * (2 * width)
-        has_pair = first + width < length
-        seam = tl.minimum(first + width, padded - 1)
+        seam = position // (2 * width) * (2 * width) + width
+        is_left, is_right = (
+            exists & (position < seam) & (seam < length),
+            exists & (position >= seam),
+        )
+        _put(blocks, position, block, is_right)
+        _put(pools, position, either(is_left, suffix, prefix), exists)
+        whole_left = _get(pools, seam - width, is_right)
+        whole_right = _get(pools, tl.minimum(seam + width, length) - 1, is_left)
         block = _join(
             block,
-            prefix,
             suffix,
+            memory,
             position,
-            first,
+            is_left,
+            is_right,
             seam,
-            has_pair,
             width,
             inverse,
             length,
             rank,
             entropic,
-            padded,
         )
-        whole_left, whole_right = _at(suffix, first), _at(suffix, seam)
-        prefix = either(
-            has_pair & (position >= seam),
-            pooled(whole_left, prefix, inverse, rank, entropic),
-            prefix,
-        )
-        suffix = either(
-            has_pair & (position < seam),
-            pooled(suffix, whole_right, inverse, rank, entropic),
-            suffix,
-        )
+        prefix = either(is_right, pooled(whole_left, prefix, inverse, rank, entropic), prefix)
+        suffix = either(is_left, pooled(suffix, whole_right, inverse, rank, entropic), suffix)
         width *= 2
     return block
 
@@ -145,50 +179,46 @@ def _solve(
 @jit
 def _join(
     block: tl.tensor,
-    prefix: tl.tensor,
     suffix: tl.tensor,
+    memory: tl.tensor,
     position: tl.tensor,
-    first: tl.tensor,
+    is_left: tl.tensor,
+    is_right: tl.tensor,
     seam: tl.tensor,
-    has_pair: tl.tensor,
     width: tl.tensor,
     inverse: tl.tensor,
     length: tl.tensor,
     rank: tl.constexpr,
     entropic: tl.constexpr,
-    padded: tl.constexpr,
 ) -> tl.tensor:
     """Each block on the left finds how far the new block would reach, if it began with this one."""
-    start = block[0].to(tl.int32)
-    own, before = _at(suffix, start), _at(prefix, tl.maximum(start - 1, 0))
+    blocks, pools, marks = memory
+    leads = is_left & (block[0] == position)
     stop, end, step = tl.minimum(seam + width, length), seam, width
     while step > 0:
-        last = tl.minimum(end + step, stop) - 1
-        candidate = _at(block, last)
-        grown = either(
-            candidate[0] > seam, pooled(own, _at(before, last), inverse, rank, entropic), own
-        )
-        is_absorbed = has_pair & violates(grown, candidate, inverse, length, rank, entropic)
-        end = tl.where(is_absorbed, (candidate[0] + candidate[1]).to(tl.int32), end)
+        candidate = _get(blocks, tl.minimum(end + step, stop) - 1, leads)
+        start = candidate[0].to(tl.int32)
+        between = _get(pools, start - 1, leads & (start > seam))
+        grown = either(start > seam, pooled(suffix, between, inverse, rank, entropic), suffix)
+        is_absorbed = leads & violates(grown, candidate, inverse, length, rank, entropic)
+        end = tl.where(is_absorbed, start + candidate[1].to(tl.int32), end)
         step //= 2
-    joined = pooled(
-        own, _at(prefix, tl.minimum(tl.maximum(end, 1), padded) - 1), inverse, rank, entropic
-    )
+    reaches = leads & (end > seam)
+    joined = pooled(suffix, _get(pools, end - 1, reaches), inverse, rank, entropic)
+    _put(pools, position, either(reaches, joined, suffix), leads)
 
     # A block belongs to the new one if it violates the pool that begins just after it.
-    following = tl.minimum(start + block[1].to(tl.int32), padded - 1)
-    rest = _at(joined, following)
-    is_member = tl.where(
-        following == seam,
-        end > seam,
-        (tl.gather(end, following, 1) > seam)
-        & violates(block, rest, inverse, length, rank, entropic),
+    following = (block[0] + block[1]).to(tl.int32)
+    rest = _get(pools, tl.where(following == seam, block[0].to(tl.int32), following), is_left)
+    is_member = (rest[0] + rest[1] > seam) & (
+        (following == seam) | violates(block, rest, inverse, length, rank, entropic)
     )
+    tl.store(marks + position, tl.where(is_member, block[0].to(tl.int32), -1), is_left)
+    tl.debug_barrier()
     begin, step = seam, width
     while step > 0:
-        earlier = tl.maximum(begin - step, first)
-        begin = tl.where(tl.gather(is_member.to(tl.int32), earlier, 1) > 0, earlier, begin)
+        mark = tl.load(marks + tl.maximum(begin - step, seam - width), is_left | is_right, -1)
+        begin = tl.where(mark >= 0, mark, begin)
         step //= 2
-    new = _at(joined, begin)
-    is_within = (position >= new[0]) & (position < new[0] + new[1])
-    return either(has_pair & (begin < seam) & is_within, new, block)
+    new = _get(pools, begin, begin < seam)
+    return either((begin < seam) & (position >= new[0]) & (position < new[0] + new[1]), new, block)

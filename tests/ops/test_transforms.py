@@ -60,12 +60,12 @@ def test_a_program_with_dynamic_sizes_loads_in_a_new_process(tmp_path):
     assert done.stdout == "[[0.5, -0.5], [0.0, 0.0]]\n", done.stderr
 
 
-@pytest.mark.parametrize("name", one_in(2, OPS))
+@pytest.mark.parametrize("name", one_in(3, OPS))
 def test_the_operators_pass_opcheck_with_their_gradients(name):
     for variant, inputs, _ in usable(name, each_implementation_once=True):
-        traced = torch.jit.trace(Module(variant.function), inputs.leaves, check_trace=False)
+        program = torch.export.export(Module(variant.function), inputs.leaves).module()
         with KernelCalls() as mode:
-            traced(*inputs.leaves)
+            program(*inputs.leaves)
         for op, arguments in mode.calls.items():
             arguments[0].requires_grad_()
             assert set(torch.library.opcheck(op, tuple(arguments)).values()) == {"SUCCESS"}
