@@ -166,6 +166,20 @@ def test_rows_that_need_no_sort_among_rows_that_do(name, function, length):
         assert_near(actual, expected, rtol=1e-9, atol=1e-9)
 
 
+@pytest.mark.parametrize("function", ["soft_sort", "soft_rank"])
+@pytest.mark.parametrize("shape", [(70, 7), (33, 32), (21, 100), (2, 2500), (1, 600_000)], ids=str)
+def test_float32_mixtures_match_float64_both_ways(name, function, shape):
+    """Whole numbers as cotangents, and an infinite one that must stay in its block."""
+    x, g = torch.randn(shape), torch.randint(-9, 9, shape).float()
+    strength = 3 / shape[1] if function == "soft_rank" else shape[1] / 5
+    g[0, 0] = INF
+    expected = gradient(bound(function, "numba", strength=strength), x, g, torch.float64)
+    values, gradients = gradient(bound(function, name, strength=strength), x, g)
+    assert_near(values, expected[0], rtol=2**-23, atol=1e-8)
+    is_close = torch.isclose(gradients, expected[1].float(), 1e-6, 1e-6, equal_nan=True)
+    assert is_close.double().mean() > 0.9999  # a gap within rounding of the limit may pool or not
+
+
 def test_one_outlier_that_swallows_a_long_row(name):
     x = torch.arange(200_000, dtype=torch.float64)
     x[0] = 1e12

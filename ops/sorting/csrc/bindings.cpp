@@ -65,17 +65,21 @@ Tensor backward(const Tensor& given_cotangent, const Tensor& given_plan,
     const T *g = read<T>(cotangent), *saved = read<T>(weights);
     const int32_t* plans = read<int32_t>(plan);
     T* out = write<T>(gradient);
-    in_parallel(plan.numel() / length, kBackwardCost * length, [&](int64_t begin, int64_t end) {
+    // Doubles go one row at a time, since each may need shrinking.
+    const int64_t size = length * (sizeof(T) == 4 && !entropic ? rows_in_a_batch(length) : 1);
+    const int64_t total = plan.numel();
+    in_parallel(ceil_div(total, size), kBackwardCost * size, [&](int64_t begin, int64_t end) {
       const auto softmax = scratch<double>(entropic && !rank ? length : 0);
-      const auto sums = scratch<TotalAndWeight>(length);
+      const auto sums = scratch<TotalAndWeight>(size + 2 * kWide);
+      const auto terms = scratch<T>(size + 2 * kWide);
       std::vector<T> shrunk;
-      for (int64_t at = begin * length; at < end * length; at += length) {
+      for (int64_t at = begin * size; at < end * size; at += size) {
         const bool is_large = shrink_if_large(g + at, length, shrunk);
         const T* incoming = is_large ? shrunk.data() : g + at;
         const auto by_means = [&]<bool kRank, bool kWeighted>() {
-          MeanGradient<kRank, kWeighted, T>{incoming, saved + at, plans + at,
-                                            scale,    sums.get(), out + at}
-              .of_row(length);
+          MeanGradient<kRank, kWeighted, T>{incoming,   saved + at,  plans + at, scale,
+                                            sums.get(), terms.get(), out + at}
+              .of_rows(std::min(size, total - at) / length, length);
         };
         if (rank && entropic) {
           by_means.template operator()<true, true>();

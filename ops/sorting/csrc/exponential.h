@@ -3,13 +3,12 @@
 
 #include <cstdint>
 
-#include "simd.h"
+#include "lanes.h"
 
 namespace gradmark::sorting {
 
 // In place, for exponents of at most 0. What would be subnormal, and so slow, becomes 0.
 inline void exponentiate(double* exponents, int64_t count) {
-  using Doubles = Vector<double>;
   for_each_vector<double>(0, count, [=](auto lanes) {
     const Doubles given = lanes.of(exponents), x = given < -708 ? splat(-708.0) : given;
     // exp(x) = 2^n exp(r), with |r| <= ln(2)/2. Adding 1.5 · 2^52 rounds, and leaves n in the low

@@ -6,9 +6,10 @@
 #include <cstdint>
 #include <vector>
 
+#include "lanes.h"
 #include "plan.h"
-#include "simd.h"
 #include "solver.h"
+#include "tensors.h"
 
 namespace gradmark::sorting {
 
@@ -51,9 +52,23 @@ struct MeanGradient {
   const T *cotangent, *ranks;
   const int32_t* plan;
   double scale;
-  TotalAndWeight* blocks;  // scratch
+  TotalAndWeight* blocks;  // scratch, as is `terms`: each has two vectors to spare
+  T* terms;
   T* gradient;
 
+  // Short rows of several blocks each go through as one series, since no block spans two rows.
+  void of_rows(const int64_t rows, const int64_t length) const {
+    int32_t count = 0;
+    for (int64_t i = 0; !kWeighted && rows > 1 && i < rows * length; ++i) count += plan[i] < 0;
+    if (count > rows + rows / 4 && count < rows * length)
+      return of_plain_blocks(0, rows * length, length);
+    for (int64_t at = 0; at < rows * length; at += length) {
+      MeanGradient{cotangent + at, ranks + at, plan + at, scale, blocks, terms, gradient + at}
+          .of_row(length);
+    }
+  }
+
+ private:
   void of_row(const int64_t length) const {
     int32_t count = 0;
     for (int64_t i = 0; i < length; ++i) count += plan[i] < 0;
@@ -77,7 +92,6 @@ struct MeanGradient {
     of_blocks(0, begin), of_blocks(end, length);
   }
 
- private:
   double weight(int64_t index) const { return kWeighted ? double(ranks[index]) : 1.0; }
 
   T result(int64_t index, double mean, double weights) const {
@@ -88,11 +102,11 @@ struct MeanGradient {
   }
 
   // Treats the whole row as a member of its largest block, which takes no gather and no scatter.
-  void of_most(const T* terms, int64_t begin, int64_t end, double members, int64_t length) const {
+  void of_most(const T* given, int64_t begin, int64_t end, double members, int64_t length) const {
     double total = 0, weights = kWeighted ? 0 : members;
 #pragma omp simd reduction(+ : total, weights)
     for (int64_t i = begin; i < end; ++i) {
-      total += weight(i) * terms[i];
+      total += weight(i) * given[i];
       if (kWeighted) weights += weight(i);
     }
     const double mean = total / weights;
@@ -100,7 +114,69 @@ struct MeanGradient {
     for (int64_t i = 0; i < length; ++i) gradient[i] = result(i, mean, weights);
   }
 
-  void of_blocks(const int64_t begin, const int64_t end) const {
+  void of_blocks(int64_t begin, int64_t end) const {
+    if (begin < end)
+      kWeighted ? of_weighted_blocks(begin, end) : of_plain_blocks(begin, end, INT32_MAX);
+  }
+
+  // Calls move(row's start, first, count) on each row's part, or on a thread's share of a long one.
+  template <class Move>
+  static void in_parts(int64_t begin, int64_t end, int64_t length, Move move) {
+    if (end - begin > (1 << 17)) {
+      return in_parallel(end - begin, 1, [=](int64_t first, int64_t last) {
+        move(0, begin + first, last - first);
+      });
+    }
+    for (int64_t row = 0; row < end; row += length) {
+      move(row, std::max(row, begin), std::min(row + length, end) - std::max(row, begin));
+    }
+  }
+
+  void of_plain_blocks(const int64_t begin, const int64_t end, const int64_t length) const {
+    const int32_t* const plan = this->plan;
+    T* const terms = this->terms;
+    const T *const given = cotangent, *const ordered = kRank ? terms : given;
+    if (kRank) {
+      in_parts(begin, end, length, [=](int64_t row, int64_t at, int64_t size) {
+        take_in_order(plan + at, given + row, size, terms + at);
+      });
+    }
+    // Where each block starts, and the total of the one before it.
+    double *const totals = reinterpret_cast<double*>(blocks), *const places = totals +
+                                                                              (end - begin) +
+                                                                              2 * kWide;
+    int64_t count = 0;
+    Doubles sums{}, position = lane_numbers<double>();
+    for (int64_t first = begin; first < end; first += kWord) {
+      const int64_t last = std::min(first + kWord, end);
+      uint64_t word = 0;
+      in_vectors(first, last, [&](int64_t at, int size) {
+        word |= uint64_t{starts_among(plan + at, size)} << (at - first);
+      });
+      in_vectors(first, last, [&](int64_t at, int size) {
+        const unsigned starts = word & kEveryLane;
+        const Doubles before = sums;
+        sums = running_sums(load_as_doubles(ordered + at, size), starts, last_lane(before));
+        store(totals + count, compressed(shifted<1>(before, sums), starts));
+        store(places + count, compressed(position, starts));
+        count += std::popcount(starts), position += kWide, word >>= kWide;
+      });
+    }
+    store(totals + count, last_lane(sums)), store(places + count, splat(double(end - begin)));
+    for (int64_t at = 0; at < count; at += kWide) {
+      store(totals + at, load(totals + at + 1) / (load(places + at + 1) - load(places + at)));
+    }
+    Spreader means(totals);
+    in_vectors(begin, end, [&, scale = scale](int64_t at, int size) {
+      const Doubles mean = means.along(starts_among(plan + at, size));
+      store_as(terms + at, kRank ? (load_as_doubles(ordered + at, size) - mean) * scale : mean);
+    });
+    in_parts(begin, end, length, [&](int64_t row, int64_t at, int64_t size) {
+      put_in_place(plan + at, terms + at, size, gradient + row);
+    });
+  }
+
+  void of_weighted_blocks(const int64_t begin, const int64_t end) const {
     find_means(plan, begin, end, blocks, [self = *this](int64_t i) {
       const int64_t at = kRank ? index_of(self.plan[i]) : i;
       return TotalAndWeight{self.weight(at) * self.cotangent[at], self.weight(at)};

@@ -106,6 +106,49 @@ inline void sort_lanes(Words* vectors, int count) {
   }
 }
 
+// Lane i of vector j changes places with lane j of vector i.
+GRADMARK_INLINE void transpose(Words (&square)[kWordLanes]) {
+  constexpr int kHalf = kWordLanes / 2;
+#pragma GCC unroll 4
+  for (int round = 1; round < kWordLanes; round *= 2) {
+    Words zipped[kWordLanes];
+#pragma GCC unroll 8
+    for (int i = 0; i < kHalf; ++i) {
+      zipped[2 * i] = shuffled(square[i], square[i + kHalf],
+                               [](int lane) { return lane / 2 + lane % 2 * kWordLanes; });
+      zipped[2 * i + 1] = shuffled(square[i], square[i + kHalf], [](int lane) {
+        return kHalf + lane / 2 + lane % 2 * kWordLanes;
+      });
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < kWordLanes; ++i) square[i] = zipped[i];
+  }
+}
+
+// Writes each lane's `count` words side by side. It may write a vector past the end.
+inline void lanes_to_rows(const Words* vectors, int count, uint32_t* rows) {
+  for (int first = 0; first < count; first += kWordLanes) {
+    Words square[kWordLanes];
+#pragma GCC unroll 16
+    for (int i = 0; i < kWordLanes; ++i) square[i] = vectors[(first + i) & (count - 1)];
+    transpose(square);
+#pragma GCC unroll 16
+    for (int lane = 0; lane < kWordLanes; ++lane) store(rows + lane * count + first, square[lane]);
+  }
+}
+
+// The reverse, where `count` is at least kWordLanes.
+inline void rows_to_lanes(const uint32_t* rows, int count, Words* vectors) {
+  for (int first = 0; first < count; first += kWordLanes) {
+    Words square[kWordLanes];
+#pragma GCC unroll 16
+    for (int lane = 0; lane < kWordLanes; ++lane) square[lane] = load(rows + lane * count + first);
+    transpose(square);
+#pragma GCC unroll 16
+    for (int i = 0; i < kWordLanes; ++i) vectors[first + i] = square[i];
+  }
+}
+
 inline void sort_words(Words* vectors, int count) {
   sort_lanes(vectors, count);
   merge_lanes<2>(vectors, count);

@@ -74,7 +74,9 @@ class Projector {
   // Fills `ordered_` and `plan`. A row that holds a NaN is left all NaN.
   void put_in_solving_order(const T* input, int64_t total, int32_t* plan) {
     const int64_t length = options_.length;
-    const T sign = sign_;
+    // A soft rank pools its ties, so it may sort negated values, and has nothing to reverse.
+    const bool negates = kRank && options_.strength > 0;
+    const T sign = negates ? -sign_ : sign_;
     T *const ordered = ordered_.get(), *const values = options_.sort ? spare_.get() : ordered;
     int has_nan = 0;
     for (int64_t i = 0; i < total; ++i) {
@@ -93,9 +95,10 @@ class Projector {
     if (options_.sort) sort_rows(values, total / length, length, ordered, plan);
     for (int64_t at = 0; at < total; at += length) {
       if (!options_.sort) std::iota(plan + at, plan + at + length, 0);
-      if (kRank) std::reverse(plan + at, plan + at + length);
-      if (kRank) std::reverse(ordered + at, ordered + at + length);
+      if (kRank && !negates) std::reverse(plan + at, plan + at + length);
+      if (kRank && !negates) std::reverse(ordered + at, ordered + at + length);
     }
+    for (int64_t i = 0; negates && i < total; ++i) ordered[i] = -ordered[i];
     for_each_row_with_a_nan(ordered, NAN);
   }
 

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <cmath>
+#include <numeric>
 #include <vector>
 
 #include "network.h"
@@ -54,34 +55,55 @@ void sort_by_radix(const T* values, int64_t length, T* sorted, int32_t* order) {
   for (int64_t i = 0; i < length; ++i) sorted[i] = values[order[i]];
 }
 
-// Reads a row out of the network's lanes, putting right what the coarse key left out of order.
+// Puts right what the coarse key left out of order. Few runs hold such a value, and vectors skip
+// the others.
 template <class T>
-GRADMARK_INLINE void read_out(const uint32_t* words, int count, int padded, const T* values,
-                              int length, T* __restrict sorted, int32_t* __restrict order) {
+void mend(const T* values, int length, T* __restrict sorted, int32_t* __restrict order) {
+  constexpr int kRun = 32;
   int moves_left = 2 * length + 256;  // beyond this the values are clustered, and radix is quicker
-  T largest = -INFINITY;
-  for (int lane = 0, next = 0; next < length; ++lane) {
-    const uint32_t* word = words + lane;
-    for (const int end = std::min(next + count, length); next < end; ++next, word += kWordLanes) {
-      const int32_t index = *word & (padded - 1);
-      const T value = values[index];
+  for (int begin = 1; begin < length; begin += kRun) {
+    const int end = std::min(begin + kRun, length);
+    int falls = 0;
+    if (const T* run = sorted + std::max(end - kRun, 1); length > kRun) {
+#pragma omp simd reduction(| : falls)
+      for (int i = 0; i < kRun; ++i) falls |= run[i] < run[i - 1];
+      if (!falls) continue;
+    }
+    for (int next = begin; next < end; ++next) {
+      const T value = sorted[next];
+      if (!(value < sorted[next - 1])) continue;
+      const int32_t index = order[next];
       int place = next;
-      if (value < largest) [[unlikely]] {
-        for (; place > 0 && value < sorted[place - 1]; --place) {
-          sorted[place] = sorted[place - 1], order[place] = order[place - 1];
-        }
-        if ((moves_left -= next - place) < 0) return sort_by_radix(values, length, sorted, order);
-      } else {
-        largest = value;
+      for (; place > 0 && value < sorted[place - 1]; --place) {
+        sorted[place] = sorted[place - 1], order[place] = order[place - 1];
       }
       sorted[place] = value, order[place] = index;
+      if ((moves_left -= next - place) < 0) return sort_by_radix(values, length, sorted, order);
     }
   }
 }
 
 template <class T>
+GRADMARK_INLINE void read_out(const uint32_t* __restrict words, int padded,
+                              const T* __restrict values, int length, T* __restrict sorted,
+                              int32_t* __restrict order) {
+  for (int i = 0; i < length; ++i) order[i] = words[i] & (padded - 1);
+  // Only neighbours with one key can be out of order.
+  uint32_t nearest = UINT32_MAX;
+  for (int i = 1; i < length; ++i) nearest = std::min(nearest, words[i] ^ words[i - 1]);
+#pragma GCC unroll 8
+  for (int i = 0; i < length; ++i) {
+    uint32_t index = order[i];
+    asm("" : "+r"(index));  // scalar loads beat the gathers that a compiler would build
+    sorted[i] = values[index];
+  }
+  if (nearest < uint32_t(padded)) mend(values, length, sorted, order);
+}
+
+template <class T>
 void sort_short(const T* values, int length, T* sorted, int32_t* order) {
   Words vectors[kShortRow / kWordLanes];
+  alignas(64) uint32_t in_order[kShortRow + kWordLanes];
   uint32_t* words = reinterpret_cast<uint32_t*>(vectors);
   const int padded = std::bit_ceil<uint32_t>(std::max(length, kMinVectors * kWordLanes));
   const int count = padded / kWordLanes, index_bits = std::countr_zero<uint32_t>(padded);
@@ -89,26 +111,29 @@ void sort_short(const T* values, int length, T* sorted, int32_t* order) {
   for (int i = 0; i < length; ++i) words[i] = words[i] >> shift << index_bits | i;
   std::fill(words + length, words + padded, UINT32_MAX);
   sort_words(vectors, count);
-  read_out(words, count, padded, values, length, sorted, order);
+  lanes_to_rows(vectors, count, in_order);
+  read_out(in_order, padded, values, length, sorted, order);
 }
 
 // A row to each lane: nothing is shuffled, and a tiny row is not padded to fill whole vectors.
 template <class T>
 void sort_side_by_side(const T* values, int rows, int length, T* sorted, int32_t* order) {
   Words vectors[kTinyRow];
-  uint32_t* words = reinterpret_cast<uint32_t*>(vectors);
-  const int padded = std::bit_ceil<uint32_t>(std::max(length, kMinVectors));
-  std::fill_n(vectors, padded, ~Words{});
+  alignas(64) uint32_t words[kTinyRow * kWordLanes];
+  const int padded = std::bit_ceil<uint32_t>(std::max({length, kMinVectors, kWordLanes}));
+  if (rows * length < kWordLanes * padded) std::fill_n(words, kWordLanes * padded, UINT32_MAX);
   for (int row = 0; row < rows; ++row) {
     const T* own = values + row * length;
     const T middle = middle_of(own, length);
     for (int i = 0; i < length; ++i) {
-      words[i * kWordLanes + row] = (leading_key(float(own[i] - middle)) & -padded) | i;
+      words[row * padded + i] = (leading_key(float(own[i] - middle)) & -padded) | i;
     }
   }
+  rows_to_lanes(words, padded, vectors);
   sort_lanes(vectors, padded);
+  lanes_to_rows(vectors, padded, words);
   for (int row = 0, at = 0; row < rows; ++row, at += length) {
-    read_out(words + row, padded, padded, values + at, length, sorted + at, order + at);
+    read_out(words + row * padded, padded, values + at, length, sorted + at, order + at);
   }
 }
 
@@ -126,40 +151,51 @@ void sort_by_insertion(const T* values, int length, T* sorted, int32_t* order) {
 // One pass deals the row into buckets that are short rows, and threads share those out.
 template <class T>
 void sort_long(const T* values, int64_t length, T* sorted, int32_t* order) {
+  struct Entry {
+    T value;
+    int32_t index;
+  };
   const auto keys = scratch<uint32_t>(length);
   const int bin_bits = std::min(int(std::bit_width<uint64_t>(length)) - 3, 15);
   const int shift = bits_to_drop(make_keys(values, length, keys.get()), bin_bits);
-  std::vector<int32_t> bins(1 << bin_bits), starts{0};
-  for (int64_t i = 0; i < length; ++i) ++bins[keys[i] >> shift];
+  std::vector<int32_t> counts(1 << bin_bits), starts{0};
+  for (int64_t i = 0; i < length; ++i) ++counts[keys[i] >> shift];
 
-  // Each bin's count becomes its bucket's number. Buckets fill a power of two, to spare padding.
+  // Buckets fill a power of two, to spare padding.
   const int64_t capacity = length > (1 << 17) ? 4096 : 1024;
+  std::vector<uint16_t> bucket_of(counts.size());
   int32_t filled = 0;
-  for (int32_t& bin : bins) {
-    if (filled > starts.back() && filled + bin - starts.back() > capacity) starts.push_back(filled);
-    filled += std::exchange(bin, starts.size() - 1);
+  for (size_t bin = 0; bin < counts.size(); filled += counts[bin++]) {
+    if (filled > starts.back() && filled + counts[bin] - starts.back() > capacity)
+      starts.push_back(filled);
+    bucket_of[bin] = starts.size() - 1;
   }
-  std::vector<int32_t> cursors = starts;
+  const auto entries = scratch<Entry>(length);
+  std::vector<Entry*> cursors;
+  for (const int32_t start : starts) cursors.push_back(&entries[start]);
   starts.push_back(length);
   for (int64_t i = 0; i < length; ++i) {
-    const int32_t place = cursors[bins[keys[i] >> shift]]++;
-    sorted[place] = values[i], order[place] = i;
+    Entry* const place = cursors[bucket_of[keys[i] >> shift]]++;
+    __builtin_prefetch(place + 16, 1, 2);
+    *place = {values[i], int32_t(i)};
   }
 
   in_parallel(cursors.size(), 4 * capacity, [&](int64_t first, int64_t last) {
     std::vector<T> dealt;
-    std::vector<int32_t> indices;
     for (int64_t bucket = first; bucket < last; ++bucket) {
-      const int64_t begin = starts[bucket], end = starts[bucket + 1];
-      if (std::is_sorted(sorted + begin, sorted + end)) continue;
-      dealt.assign(sorted + begin, sorted + end);
-      indices.assign(order + begin, order + end);
-      if (end - begin <= kShortRow) {
-        sort_short(dealt.data(), end - begin, sorted + begin, order + begin);
+      const int64_t begin = starts[bucket], size = starts[bucket + 1] - begin;
+      const Entry* own = &entries[begin];
+      dealt.resize(std::max<size_t>(size, dealt.size()));
+      for (int64_t i = 0; i < size; ++i) dealt[i] = own[i].value;
+      if (std::is_sorted(dealt.data(), dealt.data() + size)) {
+        std::copy_n(dealt.data(), size, sorted + begin);
+        std::iota(order + begin, order + begin + size, 0);
+      } else if (size <= kShortRow) {
+        sort_short(dealt.data(), size, sorted + begin, order + begin);
       } else {
-        sort_by_radix(dealt.data(), end - begin, sorted + begin, order + begin);
+        sort_by_radix(dealt.data(), size, sorted + begin, order + begin);
       }
-      for (int64_t i = begin; i < end; ++i) order[i] = indices[order[i]];
+      for (int64_t i = begin; i < begin + size; ++i) order[i] = own[order[i]].index;
     }
   });
 }
