@@ -92,7 +92,7 @@ def apply(function: type[Function], *arguments: Any) -> Any:
 def save(ctx: Any, *tensors: Tensor | None) -> None:
     """For `backward` and for `tangent`."""
     ctx.save_for_backward(*tensors)
-    if _has_tangents_or_levels() and not torch.compiler.is_compiling():
+    if not torch.compiler.is_compiling() and _has_tangents_or_levels():
         ctx.save_for_forward(*tensors)
 
 

@@ -60,7 +60,7 @@ def test_other_encodings_and_line_ends_read_the_same(tmp_path, sample, encoding)
         (json.dumps(asv_file(version=3)), "format 3 is not known"),
         (json.dumps(asv_file(results={"time_it": [None, [["1"] * 999] * 9]})), "limit of 100,000"),
         (json.dumps(asv_file(results={"time_it": [[1, 2], [["1"] * 3]]})), "2 results for 3 sets"),
-        (json.dumps(pytest_file(datetime="yesterday")), "datetime: Input should be a valid"),
+        (json.dumps(pytest_file(datetime="yesterday")), "the date 'yesterday' cannot be read"),
     ],
     ids=lambda text: text[-20:],
 )

@@ -140,8 +140,13 @@ def test_the_table_sorts_filters_and_downloads(page):
     with page.expect_download() as download:
         page.click("#download")
     rows = list(csv.DictReader(io.StringIO(download.value.path().read_text("utf-8-sig"))))
-    assert len(rows) == 20
-    assert rows[2]["implementation"] == f"'{HOSTILE}"
+    assert [(row["implementation"], row["shape"]) for row in rows] == [
+        ("fused", size) for size in ("10000", "100", "10")
+    ]
+    page.fill("#filter", "onerror")
+    with page.expect_download() as download:
+        page.click("#download")
+    assert f"'{HOSTILE}" in download.value.path().read_text("utf-8-sig")
 
 
 def test_text_stays_text(page):
@@ -160,7 +165,7 @@ def test_dark_narrow_and_printed(page):
     plotted(page, "#op-act .scaling", "0")
     page.wait_for_function("() => document.documentElement.scrollWidth <= 375")
     assert page.pdf().startswith(b"%PDF")
-    assert page.locator(".chart:not(.js-plotly-plot)").count() == 0
+    assert page.locator(".chart:not(.js-plotly-plot):visible").count() == 0
 
 
 def test_markdown_keeps_text_as_text(written):

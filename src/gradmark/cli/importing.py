@@ -36,7 +36,7 @@ def import_results(
         if each.reason and (each.status in ("bad", "unrecognised") or each.reason not in said):
             said.add(each.reason)
             console.warn(f"{each.path}: {each.reason}")
-    counts = Counter[str](each.status for each in outcomes)
+    counts = Counter[str](status for _, status in {(x.path, x.status) for x in outcomes})
     if json:
         print_json(
             {
@@ -53,7 +53,7 @@ def import_results(
         rest = [
             f"; {units.count(counts[x], 'file')} {text}" for x, text in words.items() if counts[x]
         ]
-        files = units.count(counts["imported"], "file")
+        files = units.count(len({x.path for x in outcomes if x.status == "imported"}), "file")
         console.say(f"Imported {added} from {files} into {settings.store}", *rest)
     if not counts["imported"] + counts["known"] + counts["bad"]:
         raise GradmarkError(f"there are no results of {TOOLS} in {', '.join(paths)}")

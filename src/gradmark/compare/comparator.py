@@ -63,22 +63,30 @@ class Comparator:
 
 
 def diff_runs(old: Run, new: Run, thresholds: Thresholds, drift: float) -> list[Comparison]:
-    before = {new.header.aliases.current(each.case): each for each in old.measurements}
-    after = {each.case: each for each in new.measurements}
-    both = [(before[case], after[case]) for case in after if case in before]
-    obstacles = {
-        second.case: _obstacle(old.environment_of(first), new.environment_of(second))
-        for first, second in both
-    }
-    shared = [pair for pair in both if not obstacles[pair[1].case]]
+    before: dict[
+        Case, list[Measurement]
+    ] = {}  # a commit may have been measured on several machines
+    for each in old.measurements:
+        before.setdefault(new.header.aliases.current(each.case), []).append(each)
+    after = {each.case for each in new.measurements}
+    pairs: list[tuple[Measurement, Measurement, str | None]] = []
+    for second in new.measurements:
+        candidates = before.get(second.case, [])
+        alike = [x for x in candidates if old.machine_of(x) == new.machine_of(second)]
+        first = (alike or candidates or [absent(second.case)])[-1]
+        sides = old.environment_of(first), new.environment_of(second)
+        pairs.append((first, second, _obstacle(*sides) if candidates else None))
+    shared = [(a, b) for a, b, obstacle in pairs if b.case in before and not obstacle]
+    pairs += [
+        (found[-1], absent(case), None) for case, found in before.items() if case not in after
+    ]
     timings = sum(timings_of(each.case.device) for each, _ in shared)
     comparator = Comparator(thresholds, level_for_one_look(timings), _drift(shared, drift))
-    rows = [
-        row
-        for case in before | after
-        for row in comparator.compare(before.get(case, absent(case)), after.get(case, absent(case)))
+    return [
+        _unless_obstructed(row, obstacle)
+        for first, second, obstacle in pairs
+        for row in comparator.compare(first, second)
     ]
-    return [_unless_obstructed(row, obstacles.get(row.case)) for row in rows]
 
 
 def _obstacle(old: Environment, new: Environment) -> str | None:

@@ -6,6 +6,7 @@ from gradmark.correctness.caveats import MAX_POWER, caveats_of
 from gradmark.correctness.checker.differences import contradiction, power_of_differences
 from gradmark.correctness.checker.evidence import is_unstable
 from gradmark.correctness.checker.soundness import UNSOUND_REFERENCE, own_contradiction
+from gradmark.correctness.error_map import error_map_of
 from gradmark.correctness.fine.judge import FineJudge
 from gradmark.correctness.oracle import Agreement, Mismatch, Oracle
 from gradmark.correctness.overwrites import finish_watched, left_differently
@@ -85,7 +86,8 @@ def check_case(
         faults += [overwritten] if overwritten else []
         caveats += [Finding("mutation", Status.SUSPECT, side_effect)] if side_effect else []
     if faults:
-        return CaseCheck(Status.WRONG, "; ".join(faults), *errors)
+        where = error_map_of(agreement.mismatches)
+        return CaseCheck(Status.WRONG, "; ".join(faults), *errors, error_map=where)
     return CaseCheck.with_caveats(caveats, *errors, power)
 
 

@@ -3,6 +3,7 @@
 import csv
 import io
 from collections.abc import Iterable, Mapping, Sequence
+from types import SimpleNamespace
 
 _STARTS_A_FORMULA = ("=", "+", "-", "@", "＝", "＋", "－", "＠")  # noqa: RUF001
 
@@ -13,6 +14,14 @@ def to_csv(columns: Sequence[str], rows: Iterable[Mapping[str, object]]) -> str:
     writer.writerow(columns)
     writer.writerows([_inert(row[column]) for column in columns] for row in rows)
     return text.getvalue()
+
+
+def csv_lines(columns: Sequence[str], rows: Iterable[Mapping[str, object]]) -> list[str]:
+    """The heading and then each row, for a reader that picks among them."""
+    lines = [to_csv(columns, ())]
+    writer = csv.writer(SimpleNamespace(write=lines.append))
+    writer.writerows([_inert(row[column]) for column in columns] for row in rows)
+    return lines
 
 
 def _inert(value: object) -> object:

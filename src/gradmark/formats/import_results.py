@@ -1,5 +1,6 @@
 """Brings other tools' result files into the store, each result once."""
 
+import functools
 import hashlib
 import os
 from collections.abc import Iterator, Sequence
@@ -10,9 +11,10 @@ from typing import Literal
 from pydantic import ValidationError
 
 from gradmark.formats.importers import IMPORTERS, TOOLS
-from gradmark.formats.importers._common import ForeignRun, facts, read_json
+from gradmark.formats.importers._common import ForeignRun, facts, read_document
 from gradmark.model.errors import Warn
 from gradmark.model.records import Measurement, Run, RunHeader
+from gradmark.project.git import Git, GitError
 from gradmark.project.sources import is_an_environment
 from gradmark.store.rows import to_summary
 from gradmark.store.run_writer import write_run
@@ -39,9 +41,9 @@ class ImportResult:
 class ResultImporter:
     def __init__(self, store: Path, machine: str | None, warn: Warn) -> None:
         self._store, self._machine, self._warn = store, machine, warn
-        self._stored: dict[object, list[StoredRun]] = {}
+        self._stored: dict[object, list[StoredRun]] = {}  # by machine and commit
         for run in stored_runs(store, warn) if store.is_dir() else []:
-            self._stored.setdefault(_run_key(run.header), []).append(run)
+            self._stored.setdefault(_place(run.header), []).append(run)
 
     def import_paths(self, paths: Sequence[str]) -> Iterator[ImportResult]:
         for given in paths:
@@ -63,30 +65,40 @@ class ResultImporter:
         """asv adds to a commit's file, so it is each result that must be new, not the file."""
         environment = foreign.environment | facts(machine=self._machine)
         header = RunHeader("", foreign.started, (), foreign.commit, foreign.dirty, environment)
-        earlier = self._stored.setdefault(_run_key(header), [])
+        at_commit = self._stored.setdefault(_place(header), [])
+        earlier = [run for run in at_commit if _run_key(run.header) == _run_key(header)]
         known = {
             _content(each) for run in readable(earlier, self._warn) for each in run.measurements
         }
         new = tuple(each for each in foreign.measurements if _content(each) not in known)
+        if foreign.is_an_export:
+            stored = (each for run in readable(at_commit, self._warn) for each in run.measurements)
+            times = {(each.case, each.median_s("total")) for each in stored}
+            new = tuple(each for each in new if (each.case, each.reported_s) not in times)
         names = ", ".join(foreign.left_out[:3]) + (", ..." if foreign.left_out[3:] else "")
         reason = f"left out, as neither a time nor a size: {names}" if names else None
+        if not foreign.measurements:
+            return ImportResult(str(path), "unrecognised", 0, reason or "it holds no results")
         if not new:
             return ImportResult(str(path), "known", 0, reason)
         # From its content, so that two stores that have both imported it merge into one copy.
         digest = hashlib.sha256(ascii((_run_key(header), [*map(_content, new)])).encode())
         header = replace(header, run_id=f"{header.started:%Y%m%dT%H%M%S}-{digest.hexdigest()[:10]}")
+        header = replace(header, sequence=len(earlier))
+        if foreign.is_dated_by_commit and foreign.commit:
+            header = replace(header, generation=_generation_of(foreign.commit, path))
         if (self._store / header.run_id).exists():
             return ImportResult(
                 str(path), "bad", 0, f"remove its damaged copy, {header.run_id}, first"
             )
         write_run(self._store, Run(header, new))
-        earlier.append(StoredRun(self._store / header.run_id, header))
+        at_commit.append(StoredRun(self._store / header.run_id, header))
         return ImportResult(str(path), "imported", len(new), reason)
 
 
 def read_foreign(path: Path) -> Sequence[ForeignRun] | None:
     """None if no importer knows it. What is wrong with it is a `ValueError`."""
-    document = read_json(path)
+    document = read_document(path)
     try:
         found = (each.read(document, path) for each in IMPORTERS if isinstance(document, dict))
         return next((runs for runs in found if runs is not None), None)
@@ -97,6 +109,26 @@ def read_foreign(path: Path) -> Sequence[ForeignRun] | None:
         raise ValueError(f"the field {error} is missing") from None
     except (OverflowError, RecursionError) as error:
         raise ValueError(f"a value is out of range: {error}") from None
+
+
+def _generation_of(commit: str, path: Path) -> int | None:
+    """From the repository that holds the file, or else from the current one."""
+    for folder in (path.resolve().parent, Path.cwd()):
+        if found := _generations(folder).get(commit.lower()[:7]):
+            return found
+    return None
+
+
+@functools.lru_cache(4)
+def _generations(folder: Path) -> dict[str, int]:
+    try:
+        return {commit[:7]: number for commit, number in Git(folder).generations().items()}
+    except GitError:
+        return {}
+
+
+def _place(header: RunHeader) -> object:
+    return header.environment.machine, header.commit
 
 
 def _run_key(header: RunHeader) -> object:
@@ -117,14 +149,16 @@ def _files_under(top: Path, store: Path) -> Iterator[Path]:
         if "run.json" in files and Path(folder).parent.resolve() == store.resolve():
             continue
         paths = (Path(folder, name) for name in sorted(files) if not name.startswith("."))
-        yield from (path for path in paths if path.is_file() and _may_be_json(path))
+        yield from (path for path in paths if path.is_file() and _may_hold_results(path))
     yield from (Path(error.filename) for error in unreadable)
 
 
-def _may_be_json(path: Path) -> bool:
+def _may_hold_results(path: Path) -> bool:
     try:
         with path.open("rb") as file:
             start = decode_file(file.read(256), "replace").lstrip()
     except OSError:
         start = ""
+    if path.suffix.casefold() == ".csv":
+        return "kernel_name" in start.casefold()
     return path.suffix.casefold() == ".json" or (start.startswith("{") and path.suffix != ".jsonl")

@@ -36,6 +36,17 @@ class Comparison:
     detectable: float | None = None  # if inconclusive: the smallest change that would have shown
     reason: str | None = None
     third_party: bool = False
+    origin: str | None = None  # in a night: its date, and the two commits that were compared
+
+    @property
+    def sides(self) -> tuple[float | None, float | None]:
+        """Old and new, in the ratio that was judged.
+
+        That ratio comes from pairs of processes. The two medians can be in quite another one.
+        """
+        if self.metric in TIMES and self.interval and self.old and self.new:
+            return self.old, self.old * self.interval.ratio
+        return self.old, self.new
 
     @property
     def urgency(self) -> tuple[int, float]:
@@ -57,6 +68,7 @@ class Comparison:
             "ratio": self.interval and self.interval.ratio,
             "low": self.interval and self.interval.low,
             "high": self.interval and self.interval.high,
+            **({"origin": self.origin} if self.origin else {}),
         }
 
     @classmethod
@@ -72,6 +84,7 @@ class Comparison:
             detectable=fields["detectable"],
             reason=fields["reason"],
             third_party=fields["third_party"],
+            origin=fields.get("origin"),
         )
 
 

@@ -65,6 +65,7 @@ class CaseCheck:
     power: float | None = None  # the smallest scale error that it would have found
     oracle: str | None = None  # in which dtype and where the reference ran
     uses_tf32: bool = False
+    error_map: str | None = None
 
     @classmethod
     def with_caveats(

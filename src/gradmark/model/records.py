@@ -123,6 +123,7 @@ class Measurement:
     clock_hz: float | None = None  # a card's
     dropped_samples: int | None = None  # because the card was throttled
     throttle_reasons: str | None = None
+    error_map: str | None = None  # where a wrong result is off, as correctness/error_map.py says
 
     @property
     def point(self) -> Case:
@@ -230,6 +231,9 @@ class RunHeader:
     thresholds: Mapping[str, float] = field(default_factory=dict)  # the sweeps' own, by case id
     branch: str | None = None  # empty outside git; None if it is not known
     aliases: Aliases = field(default_factory=Aliases)  # as the ops declared them for this run
+    # These two order imported runs where their dates cannot.
+    generation: int | None = None  # of its commit in git: above that of every ancestor
+    sequence: int = 0  # how many were imported before it, with its date, machine and commit
 
     def describing(self, cases: Sequence[Case]) -> "RunHeader":
         """With what comes with these cases, and is not stored in their rows."""

@@ -9,9 +9,10 @@ from gradmark.compare.comparator import Comparator, Thresholds
 from gradmark.compare.pairing import Pairing, comparator_for, pair
 from gradmark.model.alerts import Baseline
 from gradmark.model.case import Case
+from gradmark.model.commits import short_commit
 from gradmark.model.comparisons import Comparison, Verdict
 from gradmark.model.errors import GradmarkError
-from gradmark.model.records import Measurement, Run, Status, absent
+from gradmark.model.records import Measurement, Run, RunHeader, Status, absent
 from gradmark.project.git import GitError
 from gradmark.runner.dispatch import dispatch
 from gradmark.runner.plan import Plan
@@ -31,14 +32,14 @@ class Pairings:
     new: set[Case] = field(default_factory=set)  # their baselines' commits do not have them
     new_inputs: dict[Case, str] = field(default_factory=dict)  # digests, where those changed
 
-    def add(self, pairing: Pairing, baseline: Baseline, machine: str) -> None:
+    def add(self, pairing: Pairing, baseline: Baseline, machine: str, origin: str) -> None:
         case, old = pairing.new.case, pairing.old
         if pairing.machine != machine or pairing.new.status is Status.SKIPPED:
             self.unpaired[case] = "the machine that measured it has left the cluster"
         elif not pairing.new.status.is_correct:
             self.failures[case] = pairing.new
         elif old.status.is_correct:
-            self.rows[case] = pairing.comparisons
+            self.rows[case] = [replace(row, origin=origin) for row in pairing.comparisons]
             self.new_inputs |= {case: pairing.new_inputs} if pairing.new_inputs else {}
         elif old == absent(case) or baseline.is_a_guess:
             self.new.add(case)
@@ -61,6 +62,12 @@ def without_git(run: Run, baselines: Mapping[Case, Baseline]) -> Pairings:
         if baseline.commit:
             pairings.fail([case], baseline.commit, "the project is not in a git repository")
     return pairings
+
+
+def origin_of(old: str | None, new: RunHeader) -> str:
+    changes = " with changes" if new.dirty else ""
+    sides = (short_commit(commit) if commit else "no commit" for commit in (old, new.commit))
+    return f"night of {new.started:%Y-%m-%d}, {' → '.join(sides)}{changes}"
 
 
 def pair_with_baselines(
@@ -101,7 +108,12 @@ def pair_with_baselines(
                         if isinstance(pairing, JobFailure):
                             pairings.fail([case], commit, pairing.reason)
                         else:
-                            pairings.add(pairing, baselines[case], machines[case])
+                            pairings.add(
+                                pairing,
+                                baselines[case],
+                                machines[case],
+                                origin_of(commit, run.header),
+                            )
         except ClusterError:
             raise
         except GradmarkError as error:

@@ -77,6 +77,16 @@ class Git:
             return False
         return True
 
+    def generations(self) -> dict[str, int]:
+        """For every commit, a number that is above those of its ancestors."""
+        found: dict[str, int] = {}
+        for line in self._run(
+            "rev-list", "--all", "--topo-order", "--reverse", "--parents"
+        ).splitlines():
+            commit, *parents = line.split()
+            found[commit] = 1 + max((found.get(each, 0) for each in parents), default=0)
+        return found
+
     def bisection_order(self, bad: str, goods: Sequence[str]) -> list[str]:
         """The commits between them. Those that would split the rest most evenly come first."""
         listed = self._run("rev-list", "--bisect-all", bad, "--not", *goods)

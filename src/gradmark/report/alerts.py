@@ -6,6 +6,7 @@ from datetime import datetime
 from typing import Any
 
 from gradmark.model.alerts import Alert
+from gradmark.model.case import Case
 from gradmark.model.commits import COMMAND_DIGITS, short_commit
 from gradmark.model.findings import REFERENCE
 from gradmark.model.nights import Unjudged
@@ -71,9 +72,10 @@ def size_of(alert: Alert) -> str:
         return f"no longer measured: {row.reason}"
     if row.interval is None:
         return f"{alert.status}: {row.reason}".partition("\n")[0]
-    values = " → ".join(units.of_metric(row.metric, value) for value in (row.old, row.new))
+    values = " → ".join(units.of_metric(row.metric, value) for value in row.sides)
     others = ", ".join(units.label_of(name) for name in alert.metrics if name != row.metric)
     text = f"{units.label_of(row.metric)} {units.change(row.interval)}, {values}"
+    text += f" ({row.origin})" if row.origin else ""
     return f"{text}; also {others}" if others else text
 
 
@@ -94,6 +96,12 @@ def cause_of(alert: Alert) -> str:
     return f"commits {where}"
 
 
+def check_words(case: Case) -> list[str]:
+    device = [] if case.device == "cpu" else ["--device", case.device]
+    mode = ["--mode", case.mode] if case.is_inference else []
+    return ["check", case.op, "-i", case.implementation, *device, *mode]
+
+
 def commands_for(alert: Alert) -> dict[str, str]:
     """What to run next, by what it does."""
     case, is_from_probes = alert.case, "check" in alert.metrics
@@ -104,9 +112,7 @@ def commands_for(alert: Alert) -> dict[str, str]:
         commands = {"reproduce": ["check", case.op, "--probe", "reference"]}
         is_from_probes = True
     elif alert.status is Status.WRONG or is_from_probes:
-        device = [] if case.device == "cpu" else ["--device", case.device]
-        mode = ["--mode", case.mode] if case.is_inference else []
-        commands = {"reproduce": ["check", case.op, "-i", case.implementation, *device, *mode]}
+        commands = {"reproduce": check_words(case)}
     elif alert.status.is_correct and good and bad and (good != bad or alert.dirty):
         commands = {"reproduce": ["compare", good, *([] if alert.dirty else [bad]), *selection]}
     else:

@@ -9,6 +9,7 @@ from gradmark.model.case import Case
 from gradmark.model.environment import Environment, EnvironmentChanges
 from gradmark.model.nights import NightNotes
 from gradmark.model.records import Measurement, RunHeader, Winner
+from gradmark.report.fleet import Place
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class Track:
     seconds: Sequence[float]  # NaN where it was not measured
     steps: Sequence[int]  # positions in `nights`
     alerts: Mapping[int, str]  # ids, by the position at which each was raised
+    failures: Mapping[int, str] = field(default_factory=dict)  # statuses, likewise
 
 
 @dataclass(frozen=True)
@@ -39,3 +41,4 @@ class Report:
     winners: Mapping[Case, Winner] = field(default_factory=dict)  # by point
     machines: Mapping[Case, str] = field(default_factory=dict)
     audit: Audit | None = None
+    fleet: Sequence[Place] = ()

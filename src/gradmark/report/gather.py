@@ -17,6 +17,7 @@ from gradmark.model.nights import NightNotes
 from gradmark.model.records import Run, RunHeader
 from gradmark.project.layout import Project
 from gradmark.report.contents import Report, Track
+from gradmark.report.fleet import fleet_of
 from gradmark.report.html.page import to_html
 from gradmark.report.markdown import to_markdown
 from gradmark.stats.ranking import winners
@@ -33,8 +34,9 @@ def report_on_store(settings: Settings, root: Path, run_name: str, warn: Warn) -
     """One run, with the history that led to it."""
     runs = stored_runs(settings.store, warn)
     chosen = find_run(runs, run_name, root)
-    is_latest, branch = chosen is runs[-1], chosen.header.branch
-    runs = on_branch(runs[: runs.index(chosen) + 1], branch)
+    is_latest, branch = chosen.folder == runs[-1].folder, chosen.header.branch
+    runs = runs[: [each.folder for each in runs].index(chosen.folder) + 1]
+    fleet, runs = fleet_of(runs, warn), on_branch(runs, branch)
     run = chosen.read()
     header, measurements = run.header, run.measurements
     machines = {each.case: run.machine_of(each) for each in measurements}
@@ -66,6 +68,7 @@ def report_on_store(settings: Settings, root: Path, run_name: str, warn: Warn) -
         _tracks(runs, log, warn),
         winners(measurements),
         machines,
+        fleet=fleet,
     )
 
 
@@ -127,19 +130,25 @@ def _command_for(header: RunHeader) -> str:
 
 def _tracks(runs: Sequence[StoredRun], log: AlertLog, warn: Warn) -> list[Track]:
     position = {run.header.run_id: index for index, run in enumerate(runs)}
-    raised: dict[object, list[int]] = {}
+    raised: dict[object, dict[int, str]] = {}
     for alert in log.raised.values():
         case = runs[-1].header.aliases.current(alert.case)
-        raised.setdefault(case, []).append(position.get(alert.opened, -1))
+        raised.setdefault(case, {})[position.get(alert.opened, -1)] = alert.id
     tracks = []
     for series in read_series(runs, warn):
-        if len(series.runs) > 1:
+        if len(series.runs) > 1 or (series.failures and len(runs) > 1):
             nights, times = [position[run.run_id] for run in series.runs], series.values["total_s"]
-            opened = [night for night in raised.get(series.case, ()) if night in nights]
-            alerts = {nights.index(night): series.case.id for night in opened}
+            opened = raised.get(series.case, {}).items()
+            alerts = {nights.index(night): name for night, name in opened if night in nights}
             tracks.append(
                 Track(
-                    series.case, series.label, nights, times.tolist(), detect_steps(times), alerts
+                    series.case,
+                    series.label,
+                    nights,
+                    times.tolist(),
+                    detect_steps(times),
+                    alerts,
+                    series.failures,
                 )
             )
     return tracks

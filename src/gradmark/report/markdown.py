@@ -7,6 +7,7 @@ from gradmark.model.comparisons import by_case
 from gradmark.report import units
 from gradmark.report.alerts import unjudged_lines
 from gradmark.report.contents import Report
+from gradmark.report.limits import limits_of
 from gradmark.report.overview import (
     ALL_WELL,
     concerns,
@@ -77,12 +78,11 @@ def to_markdown(report: Report) -> str:
         ),
         (
             "Waived or not checked",
-            ["implementation", "probe", "what"],
+            ["", "of", "what"],
             [
-                [f"{review.op}/{review.implementation}", each.probe, each.message]
-                for review in report.notes.reviews
-                for each in review.findings
-                if each.is_caveat
+                [each.kind, each.subject, each.text]
+                for each in limits_of(report)
+                if each.kind != "skipped"
             ],
         ),
         (
@@ -115,10 +115,10 @@ def to_markdown(report: Report) -> str:
                 [
                     case,
                     units.label_of(row.metric),
-                    *(units.of_metric(row.metric, value) for value in (row.old, row.new)),
+                    *(units.of_metric(row.metric, value) for value in row.sides),
                     units.change(row.interval),
                     verdict_text(row),
-                    row.reason,
+                    "; ".join(filter(None, [row.reason, row.origin])),
                 ]
                 for case, rows in by_case(report.notes.comparisons).items()
                 for row in worth_showing(rows)

@@ -37,6 +37,8 @@ class _StoredHeader(BaseModel):
     branch: str | None = None
     op_aliases: dict[str, str] = {}
     implementation_aliases: dict[str, dict[str, str]] = {}
+    generation: int | None = None
+    sequence: int = 0
 
 
 def header_text(header: RunHeader, format_version: int) -> str:
@@ -58,6 +60,8 @@ def header_text(header: RunHeader, format_version: int) -> str:
         "thresholds": header.thresholds,
         "op_aliases": header.aliases.ops,
         "implementation_aliases": header.aliases.implementations,
+        "generation": header.generation,
+        "sequence": header.sequence,
     }
     fields |= {name: value for name, value in extras.items() if value}
     return json.dumps(fields, indent=2) + "\n"
@@ -86,4 +90,6 @@ def read_header(folder: Path) -> RunHeader:
             thresholds=stored.thresholds,
             branch=stored.branch,
             aliases=Aliases(stored.op_aliases, stored.implementation_aliases),
+            generation=stored.generation,
+            sequence=stored.sequence,
         )

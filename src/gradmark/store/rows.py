@@ -22,7 +22,7 @@ _TURN = pa.struct({"forward_ns": pa.list_(pa.int64()), "backward_ns": pa.list_(p
 _PROCESS = pa.struct({"first_call_s": pa.float64(), "turns": pa.list_(_TURN)})
 _AXIS_TYPES = {type(None): pa.list_(pa.int64()), int: pa.int64(), str: pa.string()}  # by default
 _WHOLE = (Kind.MEMORY, Kind.COUNT)
-_LABELS = ("limit", "bound", "oracle", "throttle_reasons")
+_LABELS = ("limit", "bound", "oracle", "throttle_reasons", "error_map")
 _TYPES = {
     **dict.fromkeys(("op", "implementation", "params", "status", "reason"), pa.string()),
     **{axis.name: _AXIS_TYPES[type(axis.default)] for axis in AXES},

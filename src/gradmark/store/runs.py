@@ -1,6 +1,8 @@
 """Reads the store: a folder per run. See docs/reference.md for the format."""
 
 import json
+import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -13,7 +15,7 @@ import pyarrow.parquet as pq
 
 from gradmark.model.case import FIELDS
 from gradmark.model.errors import GradmarkError, Warn
-from gradmark.model.records import Run, RunHeader
+from gradmark.model.records import Measurement, Run, RunHeader
 from gradmark.store.damage import reading
 from gradmark.store.header_file import HEADER, read_header
 from gradmark.store.rows import OPTIONAL, SAMPLES, SCHEMA, from_row
@@ -28,6 +30,7 @@ class StoredRun:
     folder: Path
     header: RunHeader
     other_shards: tuple["StoredRun", ...] = ()
+    earlier: tuple["StoredRun", ...] = ()  # where it stands for a commit: the commit's other runs
 
     @property
     def is_finished(self) -> bool:
@@ -62,6 +65,18 @@ class StoredRun:
         return pa.concat_tables(tables)
 
     def read(self, samples: bool = True) -> Run:
+        """With the cases of `earlier` too. Of a case on one machine, the latest result counts."""
+        run = self._read_alone(samples)
+        if not self.earlier:
+            return run
+        latest: dict[object, Measurement] = {}
+        for each in (*(x._read_alone(samples) for x in self.earlier), run):
+            for found in each.measurements:
+                own = replace(found, environment=each.environment_of(found))
+                latest[own.case, each.machine_of(found)] = own
+        return Run(self.header, tuple(latest.values()))
+
+    def _read_alone(self, samples: bool) -> Run:
         table = self.table([name for name in SCHEMA.names if samples or name not in SAMPLES])
         with reading(self.folder):
             found = map(from_row, table.to_pylist())
@@ -93,8 +108,9 @@ def stored_runs(store: Path, warn: Warn) -> list[StoredRun]:
     if not store.is_dir():
         raise GradmarkError(f"there is no store at {store}; `gradmark run` makes one")
     runs: dict[str, StoredRun] = {}
-    folders = {path.parent for name in (HEADER, MEASUREMENTS) for path in store.glob(f"*/{name}")}
-    for folder in sorted(folders):
+    with reading(store):
+        folders = sorted(filter(_may_be_a_run, store.iterdir()))
+    for folder in folders:
         try:
             run = StoredRun(folder, read_header(folder))
         except GradmarkError as error:
@@ -103,7 +119,27 @@ def stored_runs(store: Path, warn: Warn) -> list[StoredRun]:
         # Of two copies of a run, one may have been taken while it was still going.
         if not runs.setdefault(run.header.run_id, run).is_finished and run.is_finished:
             runs[run.header.run_id] = run
-    return _with_shards_joined(list(runs.values()))
+    return _in_gits_order(_with_shards_joined(list(runs.values())))
+
+
+def is_locked(folder: Path) -> bool:
+    """Whether its permissions hide the run that its name promises."""
+    header = folder / HEADER
+    return re.match(r"\d{8}T\d{6}-", folder.name) is not None and (
+        (folder.is_dir() and not os.access(folder, os.X_OK))
+        or (header.is_file() and not os.access(header, os.R_OK))
+    )
+
+
+def _may_be_a_run(folder: Path) -> bool:
+    return is_locked(folder) or any(os.path.lexists(folder / x) for x in (HEADER, MEASUREMENTS))
+
+
+def _in_gits_order(runs: Sequence[StoredRun]) -> list[StoredRun]:
+    """Those whose commits git knew change places among themselves."""
+    known = (run for run in runs if run.header.generation)
+    ordered = iter(sorted(known, key=lambda run: run.header.generation or 0))
+    return [next(ordered) if run.header.generation else run for run in runs]
 
 
 def readable(runs: Iterable[StoredRun], warn: Warn) -> Iterator[Run]:
@@ -148,5 +184,5 @@ def _can_join(group: Sequence[StoredRun], shard: RunHeader) -> bool:
     return is_near and all(each.header.shard != shard.shard for each in group)
 
 
-def _started(run: StoredRun) -> datetime:
-    return run.header.started
+def _started(run: StoredRun) -> tuple[datetime, int]:
+    return run.header.started, run.header.sequence

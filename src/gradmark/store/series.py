@@ -1,7 +1,7 @@
 """The store as one series for each machine, case and timing method."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -13,10 +13,12 @@ from gradmark.model.aliases import Aliases
 from gradmark.model.case import FIELDS, Case
 from gradmark.model.errors import GradmarkError, Warn
 from gradmark.model.metrics import REPORTED
-from gradmark.model.records import RunHeader
+from gradmark.model.records import RunHeader, Status
 from gradmark.store.damage import reading
 from gradmark.store.rows import parse_environment
 from gradmark.store.runs import StoredRun
+
+_FAILURES = pa.array([x.value for x in Status if x is Status.WRONG or x.is_failure])
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class Series:
     machine: str
     runs: Sequence[RunHeader]
     values: Mapping[str, NDArray[np.float64]]  # by metric
+    failures: Mapping[int, str] = field(default_factory=dict)  # statuses, by position in `runs`
 
     @property
     def timing(self) -> str:
@@ -58,7 +61,7 @@ def read_series(runs: Sequence[StoredRun], warn: Warn) -> list[Series]:
     headers: list[RunHeader] = []  # one for each machine of each run
     for run in runs:
         try:
-            table = run.table([*FIELDS, *REPORTED, "environment"])
+            table = run.table([*FIELDS, *REPORTED, "status", "environment"])
             own, place_of_row = headers_by_row(run, table)
         except GradmarkError as error:
             warn(str(error))
@@ -77,15 +80,17 @@ def read_series(runs: Sequence[StoredRun], warn: Warn) -> list[Series]:
     columns = {
         metric: table[metric].cast(pa.float64(), safe=False).to_numpy() for metric in REPORTED
     }
+    has_failed = pc.is_in(table["status"], _FAILURES).to_numpy()
     found = []
     for identity, rows in zip(identities, groups, strict=True):
         own = [headers[index] for index in header_of_row[rows].tolist()]
         values = {metric: column[rows] for metric, column in columns.items()}
+        failed = np.flatnonzero(has_failed[rows]).tolist()
+        failures = {at: table["status"][rows[at]].as_py() for at in failed}
         try:
             with reading(Path(own[0].run_id)):
-                found.append(
-                    Series(own[-1].completed(Case.from_json(identity)), own[0].machine, own, values)
-                )
+                case = own[-1].completed(Case.from_json(identity))
+                found.append(Series(case, own[0].machine, own, values, failures))
         except GradmarkError as error:
             warn(str(error))
     return found

@@ -1,15 +1,18 @@
 """What all importers share: reading JSON within limits, and turning values into a run."""
 
+import csv
 import json
 import math
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from datetime import datetime
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Annotated, Any, NamedTuple, Protocol
+
+from pydantic import BeforeValidator
 
 from gradmark.config.suites import MAX_CASES, MAX_PARAM_NESTING
 from gradmark.model.case import UNKNOWN, Case, Params
@@ -23,6 +26,32 @@ from gradmark.system.text import decode_file
 
 MAX_FILE_BYTES = 512 * 2**20
 MAX_RESULTS = MAX_CASES
+_EARLIEST = datetime(1990, 1, 1, tzinfo=UTC)
+_SECONDS = {
+    **dict.fromkeys(["s", "sec", "second", "seconds"], 1.0),
+    **dict.fromkeys(["ms", "millisecond", "milliseconds"], 1e-3),
+    **dict.fromkeys(["us", "μs", "microsecond", "microseconds"], 1e-6),
+    **dict.fromkeys(["ns", "nanosecond", "nanoseconds"], 1e-9),
+}
+_BYTES = {
+    **dict.fromkeys(["b", "byte", "bytes"], 1.0),
+    **{f"{prefix}b": 1000.0**power for power, prefix in enumerate("kmg", 1)},
+    **{f"{prefix}ib": 1024.0**power for power, prefix in enumerate("kmg", 1)},
+}
+
+
+def _not_a_flag(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError(f"expected a number, not {str(value).lower()}")
+    return value
+
+
+Number = Annotated[float, BeforeValidator(_not_a_flag)]
+
+
+class Unit(NamedTuple):
+    size: float  # in seconds or in bytes
+    is_size: bool
 
 
 @dataclass(frozen=True)
@@ -33,29 +62,82 @@ class ForeignRun:
     environment: Environment  # `method` names the tool
     measurements: Sequence[Measurement]
     left_out: Sequence[str] = field(default=())  # benchmarks that are neither a time nor a size
+    is_dated_by_commit: bool = False  # which a rebase does not change, so git knows better
+    is_an_export: bool = False  # gradmark wrote it, perhaps from this very store
 
 
 class Importer(Protocol):
     TOOL: str
 
     def read(self, document: Mapping[str, Any], path: Path) -> Sequence[ForeignRun] | None:
-        """The runs in a file's JSON, or None for another tool's. A fault is a `ValueError`."""
+        """The runs in a file's document, or None for another tool's. A fault is a `ValueError`."""
 
 
 def read_json(path: Path) -> Any:
     """In any Unicode encoding, with or without a BOM, and with bare NaN and Infinity."""
+    with _reading(path):
+        return json.loads(decode_file(path.read_bytes()))
+
+
+def read_document(path: Path) -> Any:
+    """A file's JSON, or for a CSV file `{"rows": ...}`, with a dict for each."""
+    if path.suffix.casefold() != ".csv":
+        return read_json(path)
+    with _reading(path):
+        lines = decode_file(path.read_bytes()).lstrip().splitlines(keepends=True)
+        delimiter = max(",;\t", key="".join(lines[:1]).count)  # as spreadsheets save it
+        table = csv.DictReader(lines, delimiter=delimiter, restval="")
+        table.fieldnames = [name.strip().casefold() for name in table.fieldnames or ()]
+        return {"rows": [row for row in table if any(row.values())]}
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise ValueError("larger than the limit of 512 MiB")
-        return json.loads(decode_file(path.read_bytes()))
+        yield
     except OSError as error:
         raise ValueError(error.strerror) from None
     except UnicodeDecodeError:
         raise ValueError("not UTF-8 text") from None
     except json.JSONDecodeError as error:
         raise ValueError(f"not valid JSON: {error}") from None
+    except csv.Error as error:
+        raise ValueError(f"not valid CSV: {error}") from None
     except RecursionError:
         raise ValueError("values are nested too deeply") from None
+
+
+def unit_named(name: str | None) -> Unit | None:
+    """None for what is neither a time nor a size."""
+    key = (name or "").strip().casefold()
+    size = _SECONDS.get(key) or _BYTES.get(key)
+    return Unit(size, key in _BYTES) if size else None
+
+
+def moment_of(given: object, formats: Sequence[str] = ()) -> datetime:
+    """ISO 8601, one of `formats`, or seconds or milliseconds since 1970. With no zone, UTC."""
+    moment = None
+    if isinstance(given, int | float) and not isinstance(given, bool):
+        with suppress(ValueError, OverflowError):
+            milliseconds = given if given > 1e11 else 1000 * given  # 1e11 s is the year 5138
+            moment = datetime.fromtimestamp(0, UTC) + timedelta(milliseconds=milliseconds)
+    elif isinstance(given, str):
+        with suppress(ValueError):
+            moment = datetime.fromisoformat(given.strip())
+        for each in formats:
+            with suppress(ValueError):
+                moment = moment or datetime.strptime(given.strip(), each)
+    if moment is None:
+        raise ValueError(f"the date {given!r:.40} cannot be read; write it as 2026-01-31T12:00:00")
+    moment = moment.replace(tzinfo=moment.tzinfo or UTC)
+    # One in the future would stay the latest run, whatever is measured.
+    if not _EARLIEST <= moment <= datetime.now(UTC) + timedelta(days=2):
+        raise ValueError(
+            f"the date {given!r:.40} is in the year {moment.year}, which cannot be right"
+        )
+    return moment.astimezone(UTC)
 
 
 def plain_text(value: object) -> str:
@@ -78,12 +160,13 @@ def foreign_case(op: str, implementation: str, params: Mapping[str, Any]) -> Cas
     return Case(plain_text(op), plain_text(implementation), **axes, threads=0, params=Params(rest))
 
 
-def measured(case: Case, value: float | None, is_size: bool, tool: str) -> Measurement:
+def measured(case: Case, value: float | None, unit: Unit, tool: str) -> Measurement:
+    value = None if value is None else value * unit.size
     if value is not None and math.isnan(value):
         return Measurement(case, Status.SKIPPED, f"{tool} skipped it")
     if value is None or not 0 <= value < 2**62:
         return Measurement(case, Status.ERROR, f"it failed under {tool}")
-    if is_size:
+    if unit.is_size:
         return Measurement(case, Status.OK, peak_bytes=round(value))
     return Measurement(case, Status.OK, reported_s=value)
 

@@ -9,7 +9,6 @@ import warnings
 import zlib
 from collections.abc import Mapping
 from contextlib import suppress
-from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -18,11 +17,15 @@ from pydantic import BaseModel, BeforeValidator, TypeAdapter
 from gradmark.formats.importers._common import (
     MAX_RESULTS,
     ForeignRun,
+    Number,
+    Unit,
     disambiguate,
     facts,
     foreign_case,
     measured,
+    moment_of,
     read_json,
+    unit_named,
 )
 from gradmark.model.records import Measurement
 
@@ -34,7 +37,7 @@ _UNITS = {"seconds": r"time(raw)?_.|Time(raw)?[A-Z_].", "bytes": r"(peak)?mem_.|
 class _File(BaseModel):
     version: int = 1
     commit_hash: str
-    date: float  # the commit's, in milliseconds; a history is ordered by it, not by when it ran
+    date: Number | str  # the commit's; a history is ordered by it, not by when it ran
     params: dict[str, Any] = {}
     python: str | None = None
     requirements: dict[str, Any] | None = None
@@ -48,7 +51,7 @@ class _Result(BaseModel):
     """One value for each combination of the params. Null is a failure, and NaN a skip."""
 
     result: Annotated[
-        list[float | None] | None,
+        list[Number | None] | None,
         BeforeValidator(lambda x: x if x is None or isinstance(x, list) else [x]),
     ] = None
     params: list[list[Any]] | None = None
@@ -71,9 +74,9 @@ def read(document: Mapping[str, Any], path: Path) -> list[ForeignRun] | None:
     for name, entry in file.results.items():
         definition = definitions.get(name, _Definition())
         unit = _unit(name, definition)
-        if unit in _UNITS:
+        if unit:
             result, room = _result(entry, file), MAX_RESULTS - len(found)
-            found += _measurements(name, setup, result, definition, unit == "bytes", room)
+            found += _measurements(name, setup, result, definition, unit, room)
         else:
             left_out.append(name)
     machine = file.params
@@ -84,9 +87,18 @@ def read(document: Mapping[str, Any], path: Path) -> list[ForeignRun] | None:
         system=machine.get("os"),
         python=file.python,
     )
-    started = datetime.fromtimestamp(0, UTC) + timedelta(milliseconds=file.date)
     commit = facts(commit=file.commit_hash).get("commit")
-    return [ForeignRun(started, commit, False, environment, found, left_out)]
+    return [
+        ForeignRun(
+            moment_of(file.date),
+            commit,
+            False,
+            environment,
+            found,
+            left_out,
+            is_dated_by_commit=True,
+        )
+    ]
 
 
 def _is_side_file(document: Mapping[str, Any]) -> bool:
@@ -119,10 +131,10 @@ def _environment_name(file: _File) -> str:
     return "-".join(filter(None, parts))
 
 
-def _unit(name: str, definition: _Definition) -> str | None:
+def _unit(name: str, definition: _Definition) -> Unit | None:
     function = name.rpartition(".")[2]
     implied = (unit for unit, start in _UNITS.items() if re.match(start, function))
-    return definition.unit or next(implied, None)
+    return unit_named(definition.unit or next(implied, None))
 
 
 def _result(entry: object, file: _File) -> _Result:
@@ -132,7 +144,7 @@ def _result(entry: object, file: _File) -> _Result:
 
 
 def _measurements(
-    name: str, setup: str, result: _Result, definition: _Definition, is_size: bool, room: int
+    name: str, setup: str, result: _Result, definition: _Definition, unit: Unit, room: int
 ) -> list[Measurement]:
     axes = [[_value(text) for text in axis] for axis in result.params or []]
     count = math.prod(map(len, axes))
@@ -148,7 +160,7 @@ def _measurements(
         foreign_case(name, setup, dict(zip(names, x, strict=True)))
         for x in itertools.product(*axes)
     )
-    found = [measured(case, x, is_size, TOOL) for case, x in zip(cases, values, strict=True)]
+    found = [measured(case, x, unit, TOOL) for case, x in zip(cases, values, strict=True)]
     return disambiguate(found, ["same repr"] * count)
 
 

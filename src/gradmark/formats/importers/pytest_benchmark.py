@@ -3,7 +3,6 @@
 import re
 from collections.abc import Mapping
 from dataclasses import replace
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,16 +11,20 @@ from pydantic import BaseModel, Field, FiniteFloat, create_model
 from gradmark.formats.importers._common import (
     MAX_RESULTS,
     ForeignRun,
+    Number,
+    Unit,
     disambiguate,
     facts,
     foreign_case,
     measured,
+    moment_of,
 )
 from gradmark.model.case import Case
 from gradmark.model.metrics import METRICS, REPORTED, TIMES, Kind
 from gradmark.model.records import Measurement
 
 TOOL = "pytest-benchmark"
+_SECONDS = Unit(1, is_size=False)
 _WRAPPED = re.compile(r"UNSERIALIZABLE\[(.*)\]", re.DOTALL)
 _Size = Annotated[int, Field(ge=0, lt=2**62)] | None
 _FIGURES: dict[str, Any] = {
@@ -51,7 +54,7 @@ class _Extra(BaseModel):
 
 
 class _Stats(BaseModel):
-    median: float | None = None
+    median: Number | None = None
 
 
 class _Benchmark(BaseModel):
@@ -64,7 +67,7 @@ class _Benchmark(BaseModel):
 
 class _File(BaseModel):
     benchmarks: Annotated[list[_Benchmark], Field(max_length=MAX_RESULTS)]
-    moment: Annotated[datetime, Field(alias="datetime")]
+    moment: Annotated[Any, Field(alias="datetime")]
     machine_info: dict[str, Any] | None = None
     commit_info: dict[str, Any] | None = None
 
@@ -90,11 +93,12 @@ def read(document: Mapping[str, Any], path: Path) -> list[ForeignRun] | None:
     is_known = re.fullmatch("[0-9a-fA-F]{4,64}", revision)  # outside git it is "unversioned"
     return [
         ForeignRun(
-            file.moment.replace(tzinfo=file.moment.tzinfo or UTC).astimezone(UTC),
+            moment_of(file.moment),
             revision if is_known else None,
             bool(commit.get("dirty")) if is_known else None,
             environment,
             disambiguate(found, [_test_and_id(each)[1] for each in file.benchmarks]),
+            is_an_export=all("gradmark_case" in (x.extra_info or {}) for x in file.benchmarks),
         )
     ]
 
@@ -103,12 +107,14 @@ def _measurement(benchmark: _Benchmark, implementation: str) -> Measurement:
     median = benchmark.stats.median if benchmark.stats else None
     if "gradmark_case" not in (benchmark.extra_info or {}):
         op, _ = _test_and_id(benchmark)
-        return measured(foreign_case(op, implementation, _params(benchmark)), median, False, TOOL)
+        return measured(
+            foreign_case(op, implementation, _params(benchmark)), median, _SECONDS, TOOL
+        )
     fields = _Extra.model_validate(benchmark.extra_info).gradmark_case.model_dump()
     params = foreign_case("", "", {"all": fields["params"]}).params.values["all"]
     case = Case.from_json({**fields, "params": params})
     figures = _Figures.model_validate(benchmark.extra_info).model_dump()
-    return replace(measured(case, median, False, TOOL), **figures)
+    return replace(measured(case, median, _SECONDS, TOOL), **figures)
 
 
 def _test_and_id(benchmark: _Benchmark) -> tuple[str, str]:

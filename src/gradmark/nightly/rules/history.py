@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from gradmark.model.alerts import Alert
 from gradmark.model.environment import EnvironmentChanges
+from gradmark.nightly.baselines import origin_of
 from gradmark.nightly.evidence import Evidence
 from gradmark.nightly.rules.context import RuleContext
 from gradmark.nightly.trend import MIN_NIGHTS_FOR_STEPS, Regression, find_regressions
@@ -32,6 +33,8 @@ def history_alert(evidence: Evidence, context: RuleContext) -> Alert | None:
     if not found:
         return None
     rows, night = [regression.comparison for regression in found], found[0].night
+    origin = origin_of(series.runs[night - 1].commit, series.runs[night])
+    rows = [replace(row, origin=origin) for row in rows]
     context.history_rows += [replace(row, reason="from history, not paired") for row in rows]
     changes = _changes_around(series, night)
     commits = (

@@ -9,6 +9,7 @@ from importlib.resources import files
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from plotly.offline import get_plotlyjs
 
+from gradmark.model.case import Case
 from gradmark.model.comparisons import Comparison, Verdict, by_case
 from gradmark.model.findings import Finding, worst
 from gradmark.model.metrics import METRICS, REPORTED, TIMES
@@ -16,18 +17,12 @@ from gradmark.model.records import Measurement, Status
 from gradmark.report import overview, units, wording
 from gradmark.report.contents import Report
 from gradmark.report.html.chart_data import COLOURS, chart_data, styles
+from gradmark.report.limits import limits_of, weakest_checks
 
 # The page's sections, in order. Each has a template in views/, and may have a script beside it.
 VIEWS = (
-    "attention",
-    "audit",
-    "fastest",
-    "devices",
-    "comparisons",
-    "ops",
-    "history",
-    "cases",
-    "environment",
+    *("attention", "case", "audit", "fastest", "devices", "comparisons", "fleet", "ops"),
+    *("history", "limits", "cases", "environment"),
 )
 GLYPHS = "●■◆▲▼✚✖"  # the symbols of plotting.js, in order
 WIDEST = math.log(2)  # the ends of the axis on which a comparison's interval is drawn
@@ -38,6 +33,7 @@ _AFTER_SPEEDUP = [name for name in REPORTED if name not in TIMES]  # in the tabl
 class GridCell:
     status: Status
     error: float | None
+    case: Case  # its worst
 
 
 @dataclass(frozen=True)
@@ -46,6 +42,7 @@ class OpSection:
     anchor: str
     is_timed: bool
     is_imported: bool  # and so never checked
+    has_roofline: bool
     columns: list[str]
     grid: dict[str, list[GridCell | None]]  # by implementation
     probed: dict[str, Status]
@@ -63,7 +60,8 @@ def to_html(report: Report) -> str:
     )
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     assets, found = files(__package__) / "assets", overview.concerns(report)
-    scripts = [assets / "plotting.js", *(files(__package__) / f"views/{x}.js" for x in VIEWS)]
+    scripts = [assets / "address.js", assets / "plotting.js", assets / "roofline.js"]
+    scripts += [*(files(__package__) / f"views/{x}.js" for x in VIEWS)]
     headline = overview.headline(report, found)
     ops = dict.fromkeys(each.case.op for each in report.measurements)
     has_cards = any(each.bound for each in report.measurements)
@@ -88,6 +86,10 @@ def to_html(report: Report) -> str:
         after_speedup=_AFTER_SPEEDUP,
         headings=[*map(_heading, times), "speedup", *map(_heading, _AFTER_SPEEDUP)],
         unchanged=quiet,
+        verdicts=_verdicts(report),
+        limits=limits_of(report),
+        weakest=weakest_checks(report),
+        fleet_cases=list(dict.fromkeys(case for place in report.fleet for case in place.results)),
         ops=[_section(report, name) for name in ops],
         tracked={track.case for track in report.tracks},
         styles={name: (n % COLOURS, GLYPHS[n % len(GLYPHS)]) for name, n in styles(report).items()},
@@ -106,6 +108,13 @@ def to_html(report: Report) -> str:
 
 def anchor_of(op: str) -> str:
     return "op-" + re.sub(r"[^\w]", lambda match: f"-{ord(match[0]):x}-", op)
+
+
+def _verdicts(report: Report) -> dict[Case, str]:
+    """Of the cases that have changed tonight, or have an open alert for a slowdown."""
+    tonight = ((case, rows[0].verdict) for case, rows in by_case(report.notes.comparisons).items())
+    changed = {case: x.value for case, x in tonight if x in (Verdict.REGRESSED, Verdict.IMPROVED)}
+    return changed | {x.case: Verdict.REGRESSED.value for x in report.alerts if x.status.is_correct}
 
 
 def _heading(metric: str) -> str:
@@ -152,6 +161,7 @@ def _section(report: Report, op: str) -> OpSection:
         anchor_of(op),
         any(each.median_s("total") for each in measurements),
         all(not each.case.threads for each in measurements),
+        any(each.efficiency for each in measurements),
         columns,
         {name: [_cell(groups.get((name, column), [])) for column in columns] for name, _ in groups},
         {
@@ -168,4 +178,6 @@ def _cell(measurements: Sequence[Measurement]) -> GridCell | None:
     if not measurements:
         return None
     errors = [each.grad_error for each in measurements if each.grad_error is not None]
-    return GridCell(worst(*(each.status for each in measurements)), max(errors, default=None))
+    status = worst(*(each.status for each in measurements))
+    first = max((x for x in measurements if x.status is status), key=lambda x: x.grad_error or 0)
+    return GridCell(status, max(errors, default=None), first.case)

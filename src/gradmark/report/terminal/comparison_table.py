@@ -40,8 +40,7 @@ def show_comparisons(comparisons: Sequence[Comparison]) -> None:
 def _cells(row: Comparison) -> list[Cell]:
     return [
         units.label_of(row.metric),
-        units.of_metric(row.metric, row.old),
-        units.of_metric(row.metric, row.new),
+        *(units.of_metric(row.metric, value) for value in row.sides),
         units.change(row.interval),
         (verdict_text(row), STYLES.get(row.verdict, "dim")),
     ]

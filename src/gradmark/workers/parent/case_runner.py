@@ -147,7 +147,7 @@ class CaseRunner(ABC):
 
     def _take_figures(self, check: CaseCheck) -> None:
         self._update(value_error=check.value_error, grad_error=check.grad_error)
-        self._update(power=check.power, oracle=check.oracle)
+        self._update(power=check.power, oracle=check.oracle, error_map=check.error_map)
 
     def _take_work(self, work: Work) -> None:
         self._update(traffic_bytes=work.traffic_bytes, flops=work.flops)

@@ -24,7 +24,7 @@ const scaled = (units) => (value) => {
 };
 const seconds = scaled([["s", 1], ["ms", 1e-3], ["µs", 1e-6], ["ns", 1e-9]]);
 const bytes = scaled([["GB", 1e9], ["MB", 1e6], ["kB", 1e3], ["B", 1]]);
-const count = scaled([["G", 1e9], ["M", 1e6], ["k", 1e3], ["", 1]]);
+const count = scaled([["T", 1e12], ["G", 1e9], ["M", 1e6], ["k", 1e3], ["", 1]]);
 
 function axis(extra) {
   return { gridcolor: css("--line"), zeroline: false, automargin: true, fixedrange: true, ...extra };
@@ -62,6 +62,8 @@ function draw(element, traces, layout) {
     dragmode: false,
   };
   Plotly.react(element, traces, { ...shared, ...layout }, { displayModeBar: false, responsive: true });
+  element.removeAllListeners("plotly_click");
+  element.on("plotly_click", ({ points: [point] }) => point.customdata && followLink(`#case=${point.customdata}`));
 }
 
 // A row of selectors. Each offers only what those before it leave, so no choice is ever empty.
@@ -75,7 +77,7 @@ class Selectors {
       select.name = key;
       select.addEventListener("change", () => {
         this.narrow();
-        onChange();
+        onChange(this.chosen[0]);
       });
       label.append(key, select);
       this.selects.set(key, select);
@@ -116,6 +118,10 @@ const nearView = new IntersectionObserver(
 function paintWhenSeen(element, paint) {
   painters.set(element, paint);
   nearView.observe(element);
+}
+
+function repaint(element) {
+  if (painted.has(element)) painters.get(element)();
 }
 
 matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => {

@@ -1,41 +1,72 @@
-// The table of all cases: sorting, filtering and its CSV.
+// The table of all cases: its order, its filter and its CSV.
 
-const body = document.querySelector("#cases tbody");
-const rows = [...body.rows];
+const rows = [...document.querySelectorAll("#cases tbody tr")];
 const headings = [...document.querySelectorAll("#cases th")];
 const collator = new Intl.Collator("en", { numeric: true });
+const wordsOf = (cell) => cell.textContent.replace(/^\P{L}\s/u, "").trim();
 
-headings.forEach((heading, column) => {
-  heading.addEventListener("click", () => {
-    const direction = heading.ariaSort === "ascending" ? -1 : 1;
-    for (const other of headings) other.ariaSort = null;
-    heading.ariaSort = direction > 0 ? "ascending" : "descending";
-    const isNumber = heading.classList.contains("number");
-    const keyOf = ({ dataset, textContent }) =>
-      isNumber ? Number(dataset.value?.replace("inf", "Infinity")) : textContent.replace(/^\P{L}\s/u, "");
-    const keyed = rows.map((row) => [keyOf(row.cells[column]), row]);
-    // What was not measured goes last either way.
-    keyed.sort(([a], [b]) =>
-      isNumber ? Number.isNaN(a) - Number.isNaN(b) || direction * (a - b) : direction * collator.compare(a, b),
-    );
-    body.append(...keyed.map(([, row]) => row));
+// `sort` is a heading, with a minus for descending order.
+function sortedRows(sort) {
+  const direction = sort.startsWith("-") ? -1 : 1;
+  const column = headings.findIndex((heading) => heading.textContent === sort.replace(/^-/, ""));
+  headings.forEach((heading, index) => {
+    heading.ariaSort = index !== column ? null : direction > 0 ? "ascending" : "descending";
   });
-});
+  if (column < 0) return rows;
+  const isNumber = headings[column].classList.contains("number");
+  const keyOf = (cell) => (isNumber ? Number(cell.dataset.value?.replace("inf", "Infinity")) : wordsOf(cell));
+  const keyed = rows.map((row) => [keyOf(row.cells[column]), row]);
+  // What was not measured goes last either way.
+  keyed.sort(([a], [b]) =>
+    isNumber ? Number.isNaN(a) - Number.isNaN(b) || direction * (a - b) : direction * collator.compare(a, b),
+  );
+  return keyed.map(([, row]) => row);
+}
 
-document.getElementById("filter").addEventListener("input", (event) => {
-  const words = event.target.value.toLowerCase().split(/\s+/);
-  for (const row of rows) {
-    const text = [...row.cells].slice(0, 4).map((cell) => cell.textContent).join(" ").toLowerCase();
-    row.hidden = !words.every((word) => text.includes(word));
+function matcher(filter) {
+  const namesOf = (row) => data.names[row.dataset.case].slice(0, 2).map((name) => name.toLowerCase());
+  const known = new Set(filter ? [...rows.flatMap(namesOf), "ok"] : []);
+  const tests = [...filter.toLowerCase().matchAll(/"([^"]*)"?|\S+/g)].map(([word, quoted]) => {
+    if (quoted !== undefined || known.has(word)) return (text) => text.includes(` ${quoted ?? word} `);
+    return (text) => text.includes(word.replace(/\*$/, ""));
+  });
+  return (row) => {
+    const text = tests.length ? ` ${[...row.cells].slice(0, 4).map(wordsOf).join(" ")} `.replace(/\s+/g, " ").toLowerCase() : "";
+    return tests.every((test) => test(text));
+  };
+}
+
+if (rows.length) {
+  const body = rows[0].parentElement;
+  const [input, count, notice] = ["filter", "shown", "filtered"].map((id) => document.getElementById(id));
+  let sorted = "";
+  let filtered = "";
+  views.push(() => {
+    const [sort, filter] = ["sort", "filter"].map((key) => state.get(key) ?? "");
+    if (sort !== sorted) body.append(...sortedRows((sorted = sort)));
+    if (input.value !== filter) input.value = filter;
+    if (filter === filtered) return;
+    const matches = matcher((filtered = filter));
+    for (const row of rows) row.hidden = !matches(row);
+    count.textContent = filter && `${rows.filter((row) => !row.hidden).length} of ${rows.length}`;
+    notice.textContent = `Filtered by “${filter}”: ${count.textContent} cases are shown.`;
+    notice.hidden = !filter;
+  });
+
+  for (const heading of headings) {
+    const name = heading.textContent;
+    heading.addEventListener("click", () => changeAddress({ sort: sorted === name ? `-${name}` : name, show: "cases" }));
   }
-  const shown = rows.filter((row) => !row.hidden).length;
-  document.getElementById("shown").textContent = `${shown} of ${rows.length}`;
-});
+  input.autocomplete = "off"; // or Back would refill it behind the address's back
+  input.addEventListener("input", () => changeAddress({ filter: input.value, show: "cases" }, Boolean(filtered && input.value)));
 
-document.getElementById("download").addEventListener("click", () => {
-  const link = document.createElement("a");
-  // The mark at the start tells a spreadsheet that this is UTF-8.
-  link.href = URL.createObjectURL(new Blob(["\ufeff", data.csv], { type: "text/csv" }));
-  link.download = "gradmark.csv";
-  link.click();
-});
+  document.getElementById("download").addEventListener("click", () => {
+    const lines = new Map(rows.map((row, index) => [row, data.csv[index + 1]]));
+    const shown = [...body.rows].filter((row) => !row.hidden).map((row) => lines.get(row));
+    const link = document.createElement("a");
+    // The mark at the start tells a spreadsheet that this is UTF-8.
+    link.href = URL.createObjectURL(new Blob(["\ufeff", data.csv[0], ...shown], { type: "text/csv" }));
+    link.download = "gradmark.csv";
+    link.click();
+  });
+}

@@ -26,6 +26,7 @@ function drawScaling(element, unscaled) {
     const line = {
       x: own.map((each) => each.size),
       y: own.map((each) => each.total),
+      customdata: own.map((each) => each.id),
       text: own.map((each) => `${plain(name)} at ${plain(each.shape)}: ${seconds(each.total)}`),
       name: plain(name),
       mode: "lines+markers",
@@ -73,7 +74,8 @@ function drawBars(element, cases, keys, format, isStacked) {
     constraintext: "none",
     textfont: { size: 11 },
     cliponaxis: false,
-    hoverinfo: "skip",
+    hoverinfo: "none",
+    customdata: cases.map((each) => each.id),
     marker: {
       color: colours,
       pattern: index ? { shape: "/", fgcolor: colours, bgcolor: css("--card"), size: 5, solidity: 0.5 } : {},
@@ -111,6 +113,7 @@ function drawAccuracy(element, cases) {
   const traces = known.map((each) => ({
     x: [each.total],
     y: [height(each)],
+    customdata: [each.id],
     name: plain(each.implementation),
     text: [`${plain(each.implementation)}: ${seconds(each.total)}, error ${label(height(each))}`],
     mode: "markers",
@@ -124,6 +127,11 @@ function drawAccuracy(element, cases) {
   });
 }
 
+// The address's `at` has a case's id for each op whose setting has been chosen.
+const settings = () => state.get("at")?.split(".") ?? [];
+const withSetting = (id) =>
+  [...settings().filter((other) => data.names[other]?.[0] !== data.names[id]?.[0]), id].join(".");
+
 for (const section of document.querySelectorAll(".op")) {
   const op = JSON.parse(section.dataset.op);
   const cases = data.cases.filter((each) => each.op === op).toSorted((a, b) => a.size - b.size);
@@ -136,14 +144,26 @@ for (const section of document.querySelectorAll(".op")) {
     drawBars(chart("phases"), selectors.chosen, phases, seconds, phases.length > 1);
     drawBars(chart("memory"), selectors.chosen, ["peak", "saved"], bytes, false);
     drawAccuracy(chart("accuracy"), selectors.chosen);
+    if (!chart("roofline")) return;
+    drawRoofline(chart("roofline"), selectors.before.get("shape"));
+    drawEfficiency(chart("efficiency"), selectors.before.get("shape"));
   };
   const keys = data.selectors;
-  const selectors = new Selectors(section.querySelector(".selectors"), cases, keys, paint);
+  const choose = ({ id }) => changeAddress({ at: withSetting(id) });
+  const selectors = new Selectors(section.querySelector(".selectors"), cases, keys, choose);
   // Start on the setting with the most cases, at its largest size.
   const setting = (each) => keys.slice(0, -1).map((key) => each[key]).join();
   const counts = new Map();
   for (const each of cases) counts.set(setting(each), (counts.get(setting(each)) ?? 0) + 1);
   const most = Math.max(...counts.values());
-  selectors.narrow(cases.findLast((each) => counts.get(setting(each)) === most));
+  const usual = cases.findLast((each) => counts.get(setting(each)) === most);
+  let shown;
+  views.push(() => {
+    const named = (ids) => cases.find(({ id }) => ids.includes(id));
+    const wanted = named(settings()) ?? named([state.get("case")]) ?? usual;
+    if (wanted === shown) return;
+    selectors.narrow((shown = wanted));
+    repaint(section);
+  });
   paintWhenSeen(section, paint);
 }
