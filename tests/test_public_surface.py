@@ -10,6 +10,7 @@ import typer
 
 import gradmark
 import gradmark.history
+from gradmark.audit import definitions
 from gradmark.cli.exit_codes import ExitCode
 from gradmark.cli.main import COMMANDS, build_app
 from gradmark.config.settings import Settings
@@ -44,7 +45,7 @@ def commands():
 
 
 def surface():
-    modules = [gradmark, gradmark.history, *FAMILIES]
+    modules = [gradmark, gradmark.history, definitions, *FAMILIES]
     python = {f"{m.__name__}.{name}": getattr(m, name) for m in modules for name in m.__all__}
     python["gradmark.Op.implementation"] = gradmark.Op.implementation
     return {

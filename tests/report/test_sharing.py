@@ -131,7 +131,7 @@ def test_a_case_has_its_figures_history_and_commands_in_one_view(page):
         re.compile(f"{ORIGIN}.*13.2 ms", re.DOTALL)
     )
     expect(view.locator(".events")).to_contain_text("2026-01-11, commit aaaaaaa")
-    expect(view.locator(".events")).to_contain_text("a new level, +50.0%, 20 µs → 30 µs")
+    expect(view.locator(".events")).to_contain_text("a new level, +50%, 20 µs → 30 µs")
     view.get_by_label("Copy the command to check").click()
     assert page.evaluate("navigator.clipboard.readText()") == "gradmark check op1 -i fused"
     view.locator(".to-op").click()

@@ -98,10 +98,10 @@ def users_environment():
 
 
 def obeying_permissions():
-    """What to put before a command, since root may otherwise write anywhere."""
+    """What to put before a command, since root may otherwise read and write anywhere."""
     if os.geteuid():
         return []
-    prefix = ["setpriv", "--bounding-set=-dac_override"]
+    prefix = ["setpriv", "--bounding-set=-dac_override,-dac_read_search"]
     if not shutil.which("setpriv") or subprocess.run([*prefix, "true"]).returncode:
         pytest.skip("root cannot give up its right to write anywhere")
     return prefix

@@ -141,7 +141,8 @@ def _from_the_places(clues: _Clues) -> str | None:
             if values.shape != off.shape:
                 break
             low, high = float(seen[off].min()), float(seen[off].max())
-            if off[(seen >= low) & (seen <= high)].double().mean() > 0.9:
+            is_within = (seen >= low) & (seen <= high)
+            if off[is_within].double().mean() > 0.9 and is_within.double().mean() < 0.95:
                 name = name.format(inputs.name_of(position))
                 return f"one branch is wrong: it is off where {name} is {low:.3g} to {high:.3g}"
     return None

@@ -67,13 +67,10 @@ def trials(subject: Subject) -> Iterator[Trial]:
         "export inlines the forward of an autograd.Function, and drops its backward; "
         "make it a torch.library op with register_autograd"
     )
+    # A note that is always shown: the op is right, and only those who export it need to act.
+    exported = partial(_exported, subject)
     yield Trial(
-        "torch.export",
-        partial(_exported, subject),
-        "warning",
-        cause,
-        may_refuse=True,
-        shrinks=False,
+        "torch.export", exported, "note", cause, may_refuse=True, shrinks=False, is_caveat=True
     )
 
 

@@ -27,14 +27,14 @@ function errorMap({ name, shape: [height, width], cells }) {
   const caption = `It is off within rows ${span(rowMarks, height)}, and columns ${span(columnMarks, width)}.`;
   grid.role = "img";
   grid.ariaLabel = caption;
-  return [element("h4", "", `Where ${name} is wrong`), grid, element("p", "muted", `${caption} A darker cell has more such elements.`)];
+  return [element("h4", "", `Where ${name} is wrong`), grid, element("p", "muted", `${caption} The stronger the colour, the more elements are off.`)];
 }
 
-function tableOf(ownRows) {
+function tableOf(ownRows, className) {
   if (!ownRows.length) return [];
   const source = ownRows[0].closest("table");
   const body = element("tbody", "", ...ownRows.map(copyOf));
-  return [element("div", "scroll", element("table", source.className, copyOf(source.tHead), body))];
+  return [element("div", "scroll", element("table", className, copyOf(source.tHead), body))];
 }
 
 function commandBox([name, text]) {
@@ -70,8 +70,8 @@ function showCase(id) {
   partOfCase(".findings").replaceChildren(
     element("ul", "concerns", ...concerns),
     ...findings.map(copyOf),
-    ...tableOf(own("#comparisons tr")),
-    ...tableOf(own("#fleet tr")),
+    ...tableOf(own("#comparisons tr"), "comparisons"),
+    ...tableOf(own("#fleet tr"), "elsewhere"),
   );
   partOfCase(".commands").replaceChildren(...alertCommands, ...Object.entries(details.commands ?? {}).map(commandBox));
   partOfCase(".to-op").hidden = !section;

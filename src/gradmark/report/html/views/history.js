@@ -21,7 +21,7 @@ function eventsOf(track, points) {
   const bounds = [0, ...track.steps, points.length];
   const steps = track.steps.map((at, index) => {
     const [before, after] = [index, index + 1].map((each) => levelOf(points.slice(bounds[each], bounds[each + 1])));
-    const change = `${after > before ? "+" : ""}${(100 * (after / before - 1)).toFixed(1)}%`;
+    const change = `${after > before ? "+" : ""}${(100 * (after / before - 1)).toFixed(0)}%`;
     return { at, kind: "steps", text: `a new level, ${change}, ${seconds(before)} → ${seconds(after)}` };
   });
   const alerts = track.alerts.map(([at, id]) => ({ at, kind: "alerts", text: `alert ${id} was raised` }));
