@@ -132,7 +132,8 @@ def _primal(saved: Tensor | None) -> Tensor | None:
     if saved is None or not saved.is_floating_point():
         return saved
     if not torch._C._functorch.is_batchedtensor(saved):
-        return forward_ad.unpack_dual(saved).primal
+        primal: Tensor = forward_ad.unpack_dual(saved).primal
+        return primal
     functorch = torch._C._functorch  # unpack_dual has no batching rule
     inner = _primal(functorch.get_unwrapped(saved))
     assert inner is not None

@@ -7,6 +7,7 @@ from functools import partial
 import torch
 
 from gpu_checks.bench import Bench, Figure, NotRunError, Row, microseconds, status_of
+from gpu_checks.sorting import sorting
 
 _CORRECT = ("ok", "suspect")
 
@@ -155,6 +156,6 @@ STEPS = {
     step.__name__: step
     for step in (
         *(awkward_ops, large_cases, tf32, further_case, sticky_error, probes),
-        *(outside_memory, several_cards, third_party, calibration),
+        *(outside_memory, several_cards, third_party, sorting, calibration),
     )
 }

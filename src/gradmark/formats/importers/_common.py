@@ -88,7 +88,7 @@ def read_document(path: Path) -> Any:
         delimiter = max(",;\t", key="".join(lines[:1]).count)  # as spreadsheets save it
         table = csv.DictReader(lines, delimiter=delimiter, restval="")
         table.fieldnames = [name.strip().casefold() for name in table.fieldnames or ()]
-        return {"rows": [row for row in table if any(row.values())]}
+        return {"rows": [row for row in table if any(str(x).strip() for x in row.values())]}
 
 
 @contextmanager

@@ -79,7 +79,7 @@ def _add(given: Mapping[str, str], sessions: dict[tuple[str, str, object], list[
         return
     params = dict(json.loads(row.get("extra_benchmark_config_str") or "{}"))
     size = row["x_value"]
-    params[row["x_name"]] = int(size) if re.fullmatch("[0-9]{1,18}", size) else size
+    params[row["x_name"]] = float(size) if re.fullmatch(r"[0-9]{1,15}(\.[0-9]+)?", size) else size
     params["pass"] = row.get("kernel_operation_mode") or "full"
     case = foreign_case(row["kernel_name"], row["kernel_provider"], {"device": "cuda", **params})
     if (case, unit.is_size) in found[-1].results:
