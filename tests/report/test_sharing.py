@@ -171,7 +171,7 @@ def test_the_fleet_and_what_was_not_checked(page):
     row = page.locator(f"#fleet tr[data-case='{SLOWER.id}'] .number")
     expect(row).to_have_text(["20.0 µs", "30.0 µs", "20.0 µs"])
     expect(page.locator(".notice").first).to_contain_text("retired has gone quiet")
-    expect(page.locator("#limits")).to_contain_text("second_order: inference only")
+    expect(page.locator("#limits")).to_contain_text("second_order: waived: inference only")
     expect(page.locator("#limits summary")).to_contain_text("The weakest is 0.1%")
 
 

@@ -23,7 +23,7 @@ def limits_of(report: Report) -> list[Limit]:
         Limit(
             "waived" if each.message.startswith(WAIVED) else "not checked",
             f"{review.op}/{review.implementation}",
-            f"{each.probe}: {each.message.removeprefix(WAIVED)}",
+            f"{each.probe}: {each.message}",
         )
         for review in report.notes.reviews
         for each in review.findings
