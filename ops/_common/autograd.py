@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch._functorch.utils import unwrap_dead_wrappers
+from torch._functorch.utils import enable_single_level_autograd_function, unwrap_dead_wrappers
 from torch.autograd import forward_ad
 
 from .choice import Chooser
@@ -63,9 +63,24 @@ def operator(
             with torch._C._AutoDispatchBelowAutograd():
                 return op(*arguments)
 
+        def at_lower_levels(*arguments: Any) -> Any:
+            with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True):
+                return below_autograd(*arguments)
+
+        plain, nested = (
+            _straight_through_cpp(function, x) for x in (below_autograd, at_lower_levels)
+        )
+
+        def with_autograd(*arguments: Any) -> Any:
+            if not torch._C._are_functorch_transforms_active():
+                return plain(*arguments)
+            # torch.func comes here once for each of its levels, as it does for torch's own ops.
+            with enable_single_level_autograd_function():
+                return nested(*arguments)
+
         library.impl(name, compute, "CompositeExplicitAutograd")
         library.impl(name, shapes, "Meta")
-        library.impl(name, _straight_through_cpp(function, below_autograd), "Autograd")
+        library.impl(name, with_autograd, "Autograd")
         return function
 
     return declare

@@ -89,6 +89,7 @@ def _call(a: Operand, b: Operand, op: str, sigma: float, implementation: str | N
     elif first is second:
         second = second.view_as(second)  # torch.compile refuses one tensor twice in a Function
     name = CHOOSERS[op](implementation, first.is_cpu)
+    name = straight_through.unless_exporting(name)
     if name == "straight_through":
         return cast(straight_through.binary(first, second, op, sigma), dtype)
     if name == "compiled":

@@ -68,6 +68,7 @@ def _call(a: Tensor, dim: Dims, op: str, implementation: str | None) -> Tensor:
     require_floating("a", a)
     rows = as_rows(widened(a), reduced_dims(dim, a))
     name = CHOOSERS[op](implementation, a.is_cpu)
+    name = straight_through.unless_exporting(name)
     if name == "straight_through":
         return cast(straight_through.broadcast(rows, op == "amax_broadcast"), a.dtype)
     if name == "compiled":

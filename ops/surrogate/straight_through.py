@@ -11,6 +11,12 @@ from .normal import distance, lower_tail
 _FAR = 40.0  # the normal tail beyond this is 0, even in float64
 
 
+def unless_exporting(implementation: str) -> str:
+    """Export's decompositions drop every `detach`, which would leave the hard op's gradient."""
+    is_at_risk = implementation == "straight_through" and torch.compiler.is_exporting()
+    return "eager" if is_at_risk else implementation
+
+
 def binary(a: Tensor, b: Tensor, op: str, sigma: float) -> Tensor:
     if op in ("min_first", "min_both"):
         second = _carrier(b) if op == "min_both" else _carrier(b)[None][:0].sum()

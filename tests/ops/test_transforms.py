@@ -47,6 +47,28 @@ def test_backward_survives_export_saving_and_loading(name, strict):
         assert_close(evaluate(loaded, inputs), expected, msg=variant.implementation)
 
 
+@pytest.mark.parametrize("name", ["gauss_max", "min_both", "amax_broadcast", "window_max"])
+def test_backward_survives_decompositions(name):
+    for variant, inputs, expected in usable(name, each_implementation_once=True):
+        program = torch.export.export(Module(variant.function), inputs.leaves)
+        decomposed = program.run_decompositions().module()
+        assert_close(evaluate(decomposed, inputs), expected, msg=variant.implementation)
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+@pytest.mark.parametrize("name", ["soft_rank", "piecewise_linear", "reduce_max", "window_max"])
+def test_torch_func_works_on_an_exported_program(name):
+    variant = next(x for x in reversed(variants(OPS[name])) if x.implementation == "cpp")
+    leaves = variant.inputs((3, 4)).leaves
+    program = torch.export.export(Module(variant.function), leaves).module()
+    for transform in (torch.func.grad, torch.func.jacfwd, torch.func.hessian):
+        actual, expected = (
+            transform(lambda *x, f=f: f(*x).sin().sum())(*leaves)
+            for f in (program, variant.function)
+        )
+        assert_close(actual, expected)
+
+
 def test_a_program_with_dynamic_sizes_loads_in_a_new_process(tmp_path):
     sizes = {"arguments": ({0: torch.export.Dim.DYNAMIC, 1: torch.export.Dim.DYNAMIC},)}
     program = torch.export.export(Module(soft_rank), (torch.randn(3, 4),), dynamic_shapes=sizes)

@@ -84,14 +84,14 @@ def shown(page):
 def test_the_address_holds_the_view_through_reload_and_back(page):
     page.fill("#filter", "op1")
     page.click("#cases th >> text=total")
-    page.select_option("#op-op3 select[name=params]", "kind=l2")
+    page.select_option("#op-op3 select[name=params]", "kind=kl")
     page.click(f"#cases tr[data-case='{SLOWER.id}'] a")
     rows, other = shown(page), page.context.new_page()
     other.goto(page.url)
     assert shown(other) == rows and len(rows) == 8
     expect(other.locator("#filter")).to_have_value("op1")
     expect(other.locator("#case-name")).to_have_text(str(SLOWER))
-    expect(other.locator("#op-op3 select[name=params]")).to_have_value("kind=l2")
+    expect(other.locator("#op-op3 select[name=params]")).to_have_value("kind=kl")
     page.go_back()
     expect(page.locator("#case")).to_be_hidden()
     for _ in range(3):
@@ -153,6 +153,19 @@ def test_an_implementation_that_was_always_wrong_has_a_history_and_a_map(page):
     )
 
 
+def test_closing_a_case_returns_to_its_row_and_a_stale_link_says_so(page, address):
+    link = page.locator(f"#cases tr[data-case='{SLOWER.id}'] a")
+    for reloads in (False, True):
+        link.press("Enter")
+        if reloads:
+            page.reload()
+        page.keyboard.press("Escape")
+        expect(link).to_be_focused()
+        expect(link).to_be_in_viewport()
+    page.goto(f"{address}#case=gone")
+    expect(page.locator("#no-case")).to_be_visible()
+
+
 def test_a_point_of_a_chart_leads_to_its_case(page):
     chart = page.locator("#op-op2 .roofline")
     chart.scroll_into_view_if_needed()
@@ -170,7 +183,7 @@ def test_the_fleet_and_what_was_not_checked(page):
     )
     row = page.locator(f"#fleet tr[data-case='{SLOWER.id}'] .number")
     expect(row).to_have_text(["20.0 µs", "30.0 µs", "20.0 µs"])
-    expect(page.locator(".notice").first).to_contain_text("retired has gone quiet")
+    expect(page.locator(".notice:visible").first).to_contain_text("retired has gone quiet")
     expect(page.locator("#limits")).to_contain_text("second_order: waived: inference only")
     expect(page.locator("#limits summary")).to_contain_text("The weakest is 0.1%")
 

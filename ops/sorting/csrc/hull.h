@@ -77,6 +77,7 @@ inline void finish_hull(Points& points) {
     ++top, places[top] = places[i], sums[top] = sums[i];
   }
   points.count = top;
+  points.end_at(places[top], sums[top]);
 }
 
 template <bool kRank>
@@ -173,7 +174,7 @@ class Hull {
           in_vectors(0, size, [&](int64_t i, int count) {
             const Doubles target =
                 targets.of(load_as_doubles(values + first + i, count), origin, position, row);
-            Wholes terms = (Wholes)target - std::bit_cast<int64_t>(kRounder);
+            Wholes terms = (Wholes)((Vector<uint64_t>)target - std::bit_cast<uint64_t>(kRounder));
             terms = count < kWide ? kept(terms, first_lanes(count)) : terms;
             const Wholes sum = running_sums(terms);
             sums_before[i / kWide] = total + sum - terms;

@@ -50,12 +50,14 @@ function followLink(hash, link) {
   const changes = Object.fromEntries(parseAddress(hash));
   if (changes.at) changes.at = withSetting(changes.at);
   if (changes.case) opener = link;
+  const row = document.querySelector(`#cases tr[data-case="${CSS.escape(state.get("case") ?? "")}"] a`);
   changeAddress(changes);
-  if (changes.case === "") opener?.focus();
+  if (changes.case === "") (opener?.isConnected && opener.offsetParent ? opener : row)?.focus();
   else revealShown();
 }
 
 addEventListener("popstate", followAddress);
+addEventListener("keydown", ({ key }) => key === "Escape" && state.has("case") && followLink("#case="));
 
 // A link adds to the state, and keeps the rest of it.
 document.addEventListener("click", async (event) => {

@@ -151,12 +151,8 @@ for (const section of document.querySelectorAll(".op")) {
   const keys = data.selectors;
   const choose = ({ id }) => changeAddress({ at: withSetting(id) });
   const selectors = new Selectors(section.querySelector(".selectors"), cases, keys, choose);
-  // Start on the setting with the most cases, at its largest size.
-  const setting = (each) => keys.slice(0, -1).map((key) => each[key]).join();
-  const counts = new Map();
-  for (const each of cases) counts.set(setting(each), (counts.get(setting(each)) ?? 0) + 1);
-  const most = Math.max(...counts.values());
-  const usual = cases.findLast((each) => counts.get(setting(each)) === most);
+  // Start on the setting that the table of the fastest shows.
+  const usual = cases.find(({ id }) => document.querySelector(`#fastest a[href="#case=${id}"]`)) ?? cases.at(-1);
   let shown;
   views.push(() => {
     const named = (ids) => cases.find(({ id }) => ids.includes(id));
