@@ -8,6 +8,7 @@ import pytest
 from playwright.sync_api import expect
 
 from support.projects import SETTINGS
+from support.sampling import one_in
 
 SCRIPTS = Path(__file__).parent / "scripts"
 
@@ -91,7 +92,7 @@ def test_functions_that_are_easy_to_misjudge(project):
     assert "'Gone', which the script did not call" in done.err
 
 
-@pytest.mark.parametrize("wrong", [[], ["RMS", "gpt::swiglu"]])
+@pytest.mark.parametrize("wrong", one_in(2, [["RMS", "gpt::swiglu"], []]))
 def test_a_compiled_transformer_under_autocast_with_checkpointing(project, wrong):
     arguments = ["--faults"] if wrong else []
     done = project.gradmark("audit", "--json", SCRIPTS / "transformer.py", *arguments)

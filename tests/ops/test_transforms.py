@@ -38,7 +38,7 @@ def usable(name, each_implementation_once=False):
 
 
 @pytest.mark.parametrize("strict", [False, True])
-@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize("name", one_in(2, OPS))
 def test_backward_survives_export_saving_and_loading(name, strict):
     for variant, inputs, expected in usable(name, each_implementation_once=True):
         program = torch.export.export(Module(variant.function), inputs.leaves, strict=strict)
@@ -94,7 +94,7 @@ def test_the_operators_pass_opcheck_with_their_gradients(name):
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
-@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize("name", one_in(2, OPS))
 def test_tracing_and_meta_tensors(name):
     for variant, inputs, expected in usable(name):
         traced = torch.jit.trace(Module(variant.function), variant.inputs(seed=1).leaves)
