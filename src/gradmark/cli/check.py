@@ -86,10 +86,7 @@ def check(
                 "mode": review.mode,
                 "status": review.status,
                 "power": review.power,
-                "findings": [
-                    {"probe": each.probe, "severity": each.severity, "message": each.message}
-                    for each in review.findings
-                ],
+                "findings": [each.to_printed_json() for each in review.findings],
             }
             for review in results
         )

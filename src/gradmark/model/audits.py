@@ -39,10 +39,7 @@ class AuditedFunction:
             "inputs": self.inputs,
             "calls": self.calls,
             "status": self.status,
-            "findings": [
-                {"probe": each.probe, "severity": each.severity, "message": each.message}
-                for each in self.findings
-            ],
+            "findings": [each.to_printed_json() for each in self.findings],
             "total_s": self.total_s,
             "saved_bytes": self.saved_bytes,
             "share": self.share,

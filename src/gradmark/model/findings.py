@@ -40,6 +40,10 @@ class Finding:
         """Other notes are shown only on request."""
         return self.severity != "note" or self.is_caveat
 
+    def to_printed_json(self) -> dict[str, str]:
+        """As `--json` prints it. The store keeps `to_json`."""
+        return {"probe": self.probe, "severity": self.severity, "message": self.message}
+
     def to_json(self) -> dict[str, Any]:
         fields = {"probe": self.probe, "status": self.status, "message": self.message}
         return fields | ({"is_caveat": True} if self.is_caveat else {})

@@ -1,6 +1,6 @@
 """Runs forward and backward on fresh copies of the inputs."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -49,24 +49,17 @@ class Call:
 
     def captured(self) -> list[Tensor]:
         """The tensors that get a gradient from it and are no arguments, as in a closure."""
-        ends = (node.variable for node in self._nodes() if "AccumulateGrad" in node.name())
+        ends = (
+            node.variable for node in graph_nodes(self.outputs) if "AccumulateGrad" in node.name()
+        )
         return [each for each in ends if not any(each is leaf for leaf in self.leaves)]
 
     def has_custom_backward(self) -> bool:
         """Whether any step of backward is written by hand, in Python or in C++."""
         return any(
             isinstance(node, BackwardCFunction) or "CppNode" in node.name()
-            for node in self._nodes()
+            for node in graph_nodes(self.outputs)
         )
-
-    def _nodes(self) -> set[Any]:
-        pending = [output.grad_fn for output in self.outputs if output.grad_fn]
-        seen = {*pending}
-        while pending:
-            new = {each for each, _ in pending.pop().next_functions if each} - seen
-            seen |= new
-            pending += new
-        return seen
 
     def finish(self, cotangents: Cotangents, **options: bool) -> Evaluation:
         return self.finish_with(fresh_cotangents(cotangents, self.outputs), **options)
@@ -75,6 +68,17 @@ class Call:
         """Backward gets these very tensors."""
         values = tuple(output.detach().clone() for output in self.outputs)
         return Evaluation(values, pull_back(self.outputs, self.variables, seeds, **options))
+
+
+def graph_nodes(outputs: Iterable[Tensor]) -> set[Any]:
+    """Every autograd node that a backward from `outputs` can reach."""
+    pending = [output.grad_fn for output in outputs if output.grad_fn]
+    seen = {*pending}
+    while pending:
+        new = {each for each, _ in pending.pop().next_functions if each} - seen
+        seen |= new
+        pending += new
+    return seen
 
 
 def call_forward(function: Callee, inputs: Inputs, kept: Mapping[int, Any] | None = None) -> Call:

@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from gradmark.audit.child.calls import Arguments, RandomState, RecordedCall, copy_of
 from gradmark.audit.child.targets import Target, location_of
 from gradmark.audit.protocol import MAX_SIGNATURES, Launch, Recording, SeenFunction, SeenSignature
+from gradmark.tensors.calls import graph_nodes
 from gradmark.tensors.results import tensors_in
 from gradmark.tensors.seeding import random_state
 
@@ -276,11 +277,6 @@ def _is_tracing(args: Sequence[Any] = ()) -> bool:
 
 def _cpp_nodes(outputs: Sequence[Any]) -> list[str]:
     """The functions of extensions that have their backward in C++."""
-    pending = [x.grad_fn for x in outputs if isinstance(x, Tensor) and x.grad_fn]
-    seen = {*pending}
-    while pending:
-        new = {each for each, _ in pending.pop().next_functions if each} - seen
-        seen |= new
-        pending += new
-    names = (node.name().partition("CppNode<")[2].removesuffix(">") for node in seen)
+    nodes = graph_nodes(x for x in outputs if isinstance(x, Tensor))
+    names = (node.name().partition("CppNode<")[2].removesuffix(">") for node in nodes)
     return [name for name in names if name and not name.startswith(("torch::", "c10d::", "at::"))]
