@@ -134,3 +134,10 @@ def test_on_a_card_the_script_is_the_worker_and_runs_again_after_a_crash(project
     assert statuses(done) == {"Crashes": "crashed", "Right": "ok", "Off": "wrong"}
     assert all(f" on {device}" in row["inputs"][0] for row in done.json)
     assert 2 <= len((project.root / "runs").read_text()) <= 4
+
+
+def test_each_class_of_a_factory_is_judged(project):
+    shutil.copy(SCRIPTS / "factory.py", project.root / "train.py")
+    done = project.gradmark("audit", "--json", "train.py")
+    assert statuses(done) == {"Square": "wrong"}
+    assert [x.rpartition(" ")[2] for x in done.json[0]["inputs"]] == ["factor=2", "factor=3"]

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 from gradmark.audit.child.calls import Arguments, RandomState, RecordedCall, copy_of
-from gradmark.audit.child.targets import Target, location_of
+from gradmark.audit.child.targets import Target, closure_of, location_of
 from gradmark.audit.protocol import MAX_SIGNATURES, Launch, Recording, SeenFunction, SeenSignature
 from gradmark.tensors.calls import graph_nodes
 from gradmark.tensors.results import tensors_in
@@ -58,6 +58,7 @@ class Recorder:
         self.when_off: list[Callable[[], None]] = []
         self.uses_compile = False
         self._functions: dict[Target, _Function] = {}
+        self._closures: dict[Target, str] = {}
         self._cpp_nodes: Counter[str] = Counter()
         self._free_bytes = launch.max_recorded_bytes
         self._lock = threading.RLock()  # a card's backward has a thread of its own
@@ -154,6 +155,7 @@ class Recorder:
             # A factory makes a new class in each call, perhaps with another closure.
             namesakes = (x for x in self._functions.values() if x.name == name)
             self._functions[target] = next(namesakes, _Function(name, location))
+            self._closures[target] = closure_of(target)  # once, since a cell may be a counter
             self._report(self.summary())
         return self._functions[target]
 
@@ -171,7 +173,7 @@ class Recorder:
             if not needs_gradient:
                 return None
             arguments = Arguments(target, args, kwargs)
-            text = arguments.signature()
+            text = arguments.signature() + self._closures[target]
             signature = signatures.setdefault(text, _Signature(arguments.signature(False)))
             is_full = sum(x.kept is not None for x in signatures.values()) >= MAX_SIGNATURES
             call = self._keep(target, arguments, signature, is_full)
