@@ -48,7 +48,11 @@ def outcome(check, *arguments):
 
 
 EXHIBITS = [
-    *((each.op, "it", "float32") for each in FAULTY.values() if not each.needs_compile),
+    *(
+        (each.op, "it", "float32")
+        for each in FAULTY.values()
+        if each.is_repeatable and not each.needs_compile
+    ),
     *(
         (op, name, "bfloat16")
         for op in (*KERNELS.values(), *HALF.values())

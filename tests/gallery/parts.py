@@ -15,6 +15,11 @@ class Exhibit:
     needs_compile: bool = False
 
     @property
+    def is_repeatable(self):
+        """One call of the others may be right by luck: of the heap's contents, or of the count."""
+        return self.kind != 12
+
+    @property
     def function(self):
         return self.op.implementations["it"].function
 
