@@ -140,4 +140,6 @@ def test_each_class_of_a_factory_is_judged(project):
     shutil.copy(SCRIPTS / "factory.py", project.root / "train.py")
     done = project.gradmark("audit", "--json", "train.py")
     assert statuses(done) == {"Square": "wrong"}
-    assert [x.rpartition(" ")[2] for x in done.json[0]["inputs"]] == ["factor=2", "factor=3"]
+    endings = [x.partition("]")[2] for x in done.json[0]["inputs"]]
+    assert endings == [" closing over factor=2", "", " (class 2 of this name)"]
+    assert "(class 2 of this name)" in done.json[0]["findings"][0]["message"]

@@ -1,4 +1,4 @@
-"""Two classes from one factory, called alike. The second is wrong."""
+"""Classes from one factory, called alike. The last is wrong."""
 
 import torch
 
@@ -20,7 +20,8 @@ def make(factor):
 torch.manual_seed(0)
 weight = torch.randn(8, requires_grad=True)
 optimizer = torch.optim.SGD([weight], lr=0.01)
+factors = 2, torch.tensor(2.0), torch.tensor(3.0)
 for _ in range(5):
     optimizer.zero_grad()
-    (make(2).apply(weight) + make(3).apply(weight)).sum().backward()
+    sum(make(factor).apply(weight) for factor in factors).sum().backward()
     optimizer.step()

@@ -15,7 +15,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 from gradmark.audit.child.calls import Arguments, RandomState, RecordedCall, copy_of
-from gradmark.audit.child.targets import Target, closure_of, location_of
+from gradmark.audit.child.targets import Target, location_of
+from gradmark.audit.child.variants import Variants
 from gradmark.audit.protocol import MAX_SIGNATURES, Launch, Recording, SeenFunction, SeenSignature
 from gradmark.tensors.calls import graph_nodes
 from gradmark.tensors.results import tensors_in
@@ -47,6 +48,7 @@ class _Function:
     name: str
     location: str
     signatures: dict[str, _Signature] = field(default_factory=dict)
+    variants: Variants = field(default_factory=Variants)
 
 
 class Recorder:
@@ -58,7 +60,7 @@ class Recorder:
         self.when_off: list[Callable[[], None]] = []
         self.uses_compile = False
         self._functions: dict[Target, _Function] = {}
-        self._closures: dict[Target, str] = {}
+        self._variants: dict[Target, str] = {}
         self._cpp_nodes: Counter[str] = Counter()
         self._free_bytes = launch.max_recorded_bytes
         self._lock = threading.RLock()  # a card's backward has a thread of its own
@@ -154,8 +156,9 @@ class Recorder:
             self._first_call_s = self._first_call_s or self._now_s()
             # A factory makes a new class in each call, perhaps with another closure.
             namesakes = (x for x in self._functions.values() if x.name == name)
-            self._functions[target] = next(namesakes, _Function(name, location))
-            self._closures[target] = closure_of(target)  # once, since a cell may be a counter
+            function = self._functions[target] = next(namesakes, _Function(name, location))
+            # Once for a class, since what it closes over may be a counter.
+            self._variants[target] = function.variants.label_of(target)
             self._report(self.summary())
         return self._functions[target]
 
@@ -173,7 +176,7 @@ class Recorder:
             if not needs_gradient:
                 return None
             arguments = Arguments(target, args, kwargs)
-            text = arguments.signature() + self._closures[target]
+            text = arguments.signature() + self._variants[target]
             signature = signatures.setdefault(text, _Signature(arguments.signature(False)))
             is_full = sum(x.kept is not None for x in signatures.values()) >= MAX_SIGNATURES
             call = self._keep(target, arguments, signature, is_full)

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -84,24 +83,6 @@ def code_of(function: Callable[..., Any]) -> Any:
 def is_torchs_own(function: Callable[..., Any]) -> bool:
     code = code_of(function)
     return code is not None and code.co_filename.startswith(f"{_TORCH}/")
-
-
-def closure_of(target: Target) -> str:
-    """The plain values and functions that tell the classes of one factory apart."""
-    if not isinstance(target, FunctionTarget):
-        return ""
-    parts = {}
-    for method in map(inspect.unwrap, (target.cls.forward, target.cls.backward)):
-        if not inspect.isfunction(method):
-            continue
-        for name, cell in zip(method.__code__.co_freevars, method.__closure__ or (), strict=True):
-            with suppress(ValueError):  # the cell is still empty
-                value = cell.cell_contents
-                if isinstance(value, int | float | str | torch.dtype | None):
-                    parts[name] = f"{name}={value!r:.60}"
-                elif inspect.isfunction(value):
-                    parts[name] = f"{name}={value.__name__}:{value.__code__.co_firstlineno}"
-    return f" closing over {', '.join(parts.values())}" if parts else ""
 
 
 def location_of(target: Target) -> str:
