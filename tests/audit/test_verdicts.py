@@ -143,3 +143,28 @@ def test_each_class_of_a_factory_is_judged(project):
     endings = [x.partition("]")[2] for x in done.json[0]["inputs"]]
     assert endings == [" closing over factor=2", "", " (class 2 of this name)"]
     assert "(class 2 of this name)" in done.json[0]["findings"][0]["message"]
+
+
+FIVE_KINDS = """
+import torch
+
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return 2 * x
+
+    @staticmethod
+    def backward(ctx, g):
+        return 2 * (g.as_strided(g.shape, torch.empty(g.shape).stride()) if g.ndim == 5 else g)
+
+inputs = [torch.randn([2] * dimensions, requires_grad=True) for dimensions in range(1, 6)]
+while True:
+    sum(Doubled.apply(x).square().sum() for x in inputs).backward()
+"""
+
+
+def test_every_kind_of_call_is_probed(project):
+    project.write("train.py", FIVE_KINDS)
+    done = project.gradmark("audit", "--json", "train.py")
+    assert statuses(done) == {"Doubled": "wrong"}
+    assert {each["probe"] for each in done.json[0]["findings"]} & {"layouts", "cotangents"}

@@ -93,6 +93,8 @@ class Arguments:
         if with_sizes:
             text += f"[{shape_text(tuple(value.shape)) if value.ndim else ''}]"
             text += "" if value.is_contiguous() else f" with strides {value.stride()}"
+        else:
+            text += f" in {value.ndim} dimensions"
         is_constant = value.is_floating_point() and position not in self.differentiated
         return f"{text} constant" if is_constant else text
 

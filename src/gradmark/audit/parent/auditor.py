@@ -31,7 +31,6 @@ from gradmark.workers.requests import BeginProbes
 _CONCLUSIVE = {"cotangents", "subsets", "layouts", "reuse", "state", "bounds", "streams"}
 # These leave the script's values, or find what an author may have meant: they only warn.
 _ADVISORY = {"scales", "aliasing", "mutation", "repeats", "kinks", "checkpoint", "leaks"}
-MAX_PROBED_KINDS = 3
 MAX_PROBED_ELEMENTS = 2**20
 
 
@@ -177,7 +176,7 @@ def _one_of_each_kind(calls: Sequence[JudgedCall]) -> list[JudgedCall]:
     for call in sorted(calls, key=lambda each: each.signature.elements):
         if call.verdict.basis:
             smallest.setdefault((call.signature.kind, call.signature.is_differentiated_twice), call)
-    return [*smallest.values()][:MAX_PROBED_KINDS]
+    return list(smallest.values())
 
 
 def _weighed(finding: Finding) -> Finding:
