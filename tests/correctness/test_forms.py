@@ -171,6 +171,23 @@ def test_inference_checks_values_and_needs_no_backward():
     assert [examine(op, is_inference=each)[0] for each in (True, False)] == ["ok", "wrong"]
 
 
+class DoubledInPlace(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.mark_dirty(x)
+        return x.mul_(2)
+
+    @staticmethod
+    def backward(ctx, g):
+        return 2 * g
+
+
+@pytest.mark.filterwarnings(r"error:\[transforms\]")
+@pytest.mark.parametrize("function", [torch.relu_, DoubledInPlace.apply])
+def test_export_keeps_the_gradient_of_work_in_place(function):
+    assert_gradients(function, torch.randn(16, 24), mutates=0, strict=True)
+
+
 def test_assert_gradients_takes_every_form_and_declaration():
     x = torch.randn(16, 24)
     for op in ("nested", "module", "complex_product", "batch_norm"):

@@ -8,7 +8,11 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
-from gradmark.tensors.copies import copy_with_layout, is_about_writing_to_a_leaf
+from gradmark.tensors.copies import (
+    copy_with_layout,
+    is_about_writing_to_a_leaf,
+    is_from_as_writable,
+)
 from gradmark.tensors.cotangents import Cotangents
 from gradmark.tensors.inputs import Callee, Inputs
 from gradmark.tensors.leaves import have_equal_values, wait_for
@@ -59,6 +63,7 @@ class Call:
         return any(
             isinstance(node, BackwardCFunction) or "CppNode" in node.name()
             for node in graph_nodes(self.outputs)
+            if not is_from_as_writable(node)
         )
 
     def finish(self, cotangents: Cotangents, **options: bool) -> Evaluation:
