@@ -90,6 +90,7 @@ def test_an_unknown_object_with_random_tensors_is_no_stale_cache():
     )
 
 
+@pytest.mark.filterwarnings(r"error:\[scales\]")
 def test_a_saturated_random_softmax_passes():
     for seed in range(3):
         assert_gradients(functional.gumbel_softmax, torch.randn(4, 5), seed=seed)

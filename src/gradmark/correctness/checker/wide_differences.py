@@ -121,7 +121,8 @@ def _slopes(reference: Reference, index: int, only_zeros: bool = False) -> _Slop
     terms = centre[(up != 0) | (down != 0)].norm() + finite_or_zero(gradient * direction).norm()
     epsilon = torch.finfo(reference.precision).eps
     # A gradient may be zero because it is too small to matter, as in a saturated softmax.
-    rounding = epsilon * (float(terms) / step + float(finite_or_zero(gradient * reach).norm()))
+    scale = max(float(finite_or_zero(gradient * reach).norm()), largest(centre))
+    rounding = epsilon * (float(terms) / step + scale)
     true_bend = (bend.abs() - epsilon * centre.abs() / step).clamp(min=0)
     uncertainty = 2 * (max(gaps) - min(gaps)) + float(true_bend.sum()) + rounding
     return _Slopes(claimed, claimed + gaps[-1], uncertainty)
