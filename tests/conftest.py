@@ -35,6 +35,10 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if not item.get_closest_marker("thorough")]
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton's bindings list what was frozen as leaks, after the summary
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA card")
