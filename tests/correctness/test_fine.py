@@ -137,9 +137,11 @@ def test_a_kernel_for_bfloat16_alone_gets_the_probes_in_that_dtype(probe, faulty
     ],
     ids=["softmax", "log_softmax", "rms_norm"],
 )
-def test_a_term_that_sums_a_long_row_cannot_be_dropped(reference, inputs, right, dropped):
+@pytest.mark.parametrize("seed", one_in(6, list(range(12))))
+def test_a_term_that_sums_a_long_row_cannot_be_dropped(reference, inputs, right, dropped, seed):
     ops = (exhibit("wide", reference, kernel(reference, each), inputs) for each in (right, dropped))
-    assert [check_one_case(x, "it", (8, 32000), "bfloat16").status for x in ops] == ["ok", "wrong"]
+    statuses = [check_one_case(x, "it", (8, 32000), "bfloat16", seed).status for x in ops]
+    assert statuses == ["ok", "wrong"]
 
 
 def test_a_factor_on_the_small_values_alone_is_found():

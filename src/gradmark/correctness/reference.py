@@ -172,7 +172,8 @@ def aligned_with(
         values = finite_or_zero(output.detach().double())
         rms = float(torch.linalg.vector_norm(values)) / math.sqrt(values.numel() or 1)
         unit = values.div_(rms or 1).clamp_(-4, 4)
-        return unit.add_(1).div_(2).add_(cotangent).to(inputs.cotangent_dtype)
+        constant = -1 if unit.mean() < -0.25 else 1  # so that the two cannot cancel in a row's sum
+        return unit.add_(constant).div_(2).add_(cotangent).to(inputs.cotangent_dtype)
 
     if all(g is None or g.numel() < MIN_TO_ALIGN for g in cotangents):
         return None
