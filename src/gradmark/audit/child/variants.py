@@ -61,7 +61,7 @@ def _key_of(value: object, met: dict[int, int]) -> Hashable:
     if isinstance(value, tuple):
         return tuple(_key_of(each, met) for each in value)
     if isinstance(value, staticmethod | classmethod):
-        return type(value), _key_of(value.__func__, met)
+        return type(value).__name__, _key_of(value.__func__, met)
     if not inspect.isfunction(value):
         return _Identity(value)
     met[id(value)] = len(met)
