@@ -52,6 +52,40 @@ def test_threads_reach_blas(project):
     assert [(row["status"], row["reason"]) for row in rows] == [("ok", None)] * 2
 
 
+LOGGING_OPS = """
+import os, time, torch
+from gradmark import Op
+
+op = Op("logged", inputs=lambda shape: (torch.randn(shape),), reference=torch.sin)
+
+def logged(x):
+    start, is_pinned = time.monotonic(), len(os.sched_getaffinity(0)) == 1
+    time.sleep(0.002 if is_pinned else 0.5)
+    with open("calls", "a") as log:
+        print(os.getpid(), int(is_pinned), start, time.monotonic(), file=log)
+    return x.sin()
+
+def crashing(x):
+    return x.sin() if len(os.sched_getaffinity(0)) == 1 else os.abort()
+
+for name, function in {"first": logged, "crashing": crashing, "last": logged}.items():
+    op.implementation(name)(function)
+"""
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two CPUs")
+def test_memory_is_counted_on_spare_cpus_and_never_beside_a_timed_call(project):
+    project.prefix = []
+    project.write("ops/logged.py", LOGGING_OPS)
+    rows = {row["implementation"]: row for row in run(project, 'op = "logged"\nshape = [4]').json}
+    assert "while its memory was counted" in rows.pop("crashing")["reason"]
+    assert all(row["peak_bytes"] and row["total_s"] for row in rows.values())
+    calls = [list(map(float, line.split())) for line in (project.root / "calls").open()]
+    counts = {pid: end for pid, is_pinned, _, end in calls if not is_pinned}
+    timed = [start for pid, _, start, _ in calls if pid not in counts]
+    assert len(counts) == 2 and max(counts.values()) < min(timed)
+
+
 @pytest.mark.parametrize("name", ["jemalloc", "tcmalloc_minimal"])
 def test_a_preloaded_allocator_is_recorded_and_gives_no_false_count(project, name):
     if not (library := ctypes.util.find_library(name)):

@@ -36,7 +36,7 @@ def run(
     ] = None,
     cluster: options.ClusterAddress = None,
     budget: Annotated[
-        float | None, Option(metavar="SECONDS", help="Time to spend timing a case. Default: 0.2.")
+        float | None, Option(metavar="SECONDS", help="Time to spend timing a case. Default: 0.15.")
     ] = None,
     timeout: options.Timeout = None,
     memory_limit: options.MemoryLimit = None,

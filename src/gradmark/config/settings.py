@@ -50,7 +50,7 @@ class Settings(Table):
     machine: str | None = None
     default_branch: str | None = None
     timeout: Seconds = 120.0
-    budget: Seconds = 0.2
+    budget: Seconds = 0.15
     interpreters: Annotated[int, Field(ge=1, le=16)] = 3  # the number of fork servers
     allocator: Annotated[Literal["pinned", "system"], AnyCase] = "pinned"
     l2: Annotated[Literal["flush", "warm"], AnyCase] = "flush"

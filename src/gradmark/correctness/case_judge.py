@@ -1,7 +1,7 @@
 """Judges a case's calls in the cheapest way that is sound for its size."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -22,6 +22,7 @@ from gradmark.model.findings import CaseCheck
 from gradmark.model.op import Contract, Implementation
 from gradmark.model.records import Status
 from gradmark.model.shapes import Shape
+from gradmark.system.files import write_whole
 from gradmark.tensors.calls import call_forward
 from gradmark.tensors.flops import FlopCounter
 from gradmark.tensors.inputs import Callee, Inputs
@@ -131,10 +132,16 @@ class CaseJudge:
             return key.flops
         if self._sums is None:
             return None
+        shared = self.folder / "flops" if self.folder else None
+        if shared and shared.exists():
+            return int(shared.read_text())
         counter = FlopCounter()
         with counter:
             call = call_forward(self.reference, self._wide)
             observe(call, cotangents_for(call, self.seed), watches=False)
+        if shared:
+            with suppress(OSError):  # on a full disk, the next implementation counts again
+                write_whole(shared, str(counter.total).encode())
         return counter.total
 
     @property

@@ -26,6 +26,7 @@ _SHORT_NS = 300_000  # such an iteration has little memory to fragment, and many
 # Even a pinned heap may grow after the first call. Such an iteration is repeated, until it is
 # plain that the op itself faults pages in.
 MAX_PAGE_FAULTS = 8
+_NS_PER_FAULT = 2_000_000  # a long iteration may have one in each such time, as 0.2% of it or less
 MAX_REPEATS = 40
 MAX_REPEAT_NS = 2_000_000_000
 
@@ -109,7 +110,7 @@ class Workload:
         while True:
             sample, faults = self._time_call(next(self._call_numbers))
             may_repeat = self._repeats_left and self._repeated_ns < MAX_REPEAT_NS
-            if not may_repeat or faults <= MAX_PAGE_FAULTS:
+            if not may_repeat or faults <= max(MAX_PAGE_FAULTS, sample.total_ns / _NS_PER_FAULT):
                 return sample.as_inference() if self._is_inference else sample
             self._repeats_left -= 1
             self._repeated_ns += sample.total_ns

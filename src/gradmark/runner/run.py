@@ -17,6 +17,7 @@ from gradmark.runner.progress import Progress, ShareDone
 from gradmark.stats.speedups import is_settled, with_speedups
 from gradmark.store.run_writer import RunWriter
 from gradmark.workers.cluster import JobFailure
+from gradmark.workers.parent.background import Background
 from gradmark.workers.parent.case_runner import CaseRunner
 from gradmark.workers.parent.rounds import run_round
 
@@ -39,9 +40,11 @@ def run(plan: Plan, writer: RunWriter, progress: Progress) -> Run:
 
 
 def measure_together(runners: Sequence[CaseRunner], budget: float, report: ShareDone) -> None:
-    for done, runner in enumerate(runners):
-        report(0.3 * done / len(runners))
-        runner.inspect()
+    with Background() as background:
+        for done, runner in enumerate(runners):
+            report(0.3 * done / len(runners))
+            runner.check(wait_for_others=background.wait)
+            background.start(runner, runner.count_memory)
     _time(runners, budget, lambda share: report(0.3 + 0.7 * share))
     for runner in runners:
         runner.flag_if_implausible()

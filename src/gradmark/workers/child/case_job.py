@@ -64,6 +64,11 @@ class CaseJob(CaseSteps):
             limit_memory(spec.memory_limit)
             grow_heap(spec.heap_bytes)
 
+    def draw_inputs(self) -> None:
+        """Ahead of the first call, unless that would start threads before they can be pinned."""
+        if self.case.device == "cpu" and self.case.threads == 1:
+            _ = self._inputs
+
     def first_call(self, round_number: int, variation: Variation = Variation.RESCALED) -> float:
         if self.case.device == "cpu":  # a card needs threads for backward and for its driver
             pin_cpus(self.case.threads)

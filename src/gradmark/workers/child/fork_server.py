@@ -7,6 +7,7 @@ import gc
 import importlib
 import os
 import signal
+import sys
 import warnings
 from collections.abc import Iterable
 from contextlib import suppress
@@ -80,7 +81,7 @@ def _warm_up() -> None:
     torch.set_num_threads(1)
     # The first backward with a cotangent imports sympy. Running one here instead would start
     # the autograd engine's device threads, which do not survive a fork.
-    _preload(["torch.fx.experimental.symbolic_shapes"])
+    _preload(["torch.fx.experimental.symbolic_shapes", "numpy.random", "gradmark.cpp"])
 
 
 def _preload(modules: Iterable[str]) -> None:
@@ -96,6 +97,7 @@ def _preload(modules: Iterable[str]) -> None:
                 imported.cpu_target.target_context.refresh()
             if module == "torch._inductor.compile_fx":
                 _warm_inductor_up()
+    sys.path_importer_cache.clear()  # or each worker would go through it, to invalidate it
     gc.freeze()  # or each worker's collections would copy every page that holds an object
     gc.enable()
 

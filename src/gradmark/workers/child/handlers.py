@@ -81,7 +81,9 @@ def _list_ops(state: WorkerState, request: requests.ListOps) -> dict[str, OpEntr
 @handles(requests.OpenCase)
 def _open_case(state: WorkerState, request: requests.OpenCase) -> None:
     state.loaded = state.loaded or load(request.spec, request.is_timed)
-    state.case = CaseJob(request.spec, state.loaded)
+    state.case = job = CaseJob(request.spec, state.loaded)
+    if request.is_timed:
+        job.draw_inputs()
 
 
 @handles(requests.CloseCase)

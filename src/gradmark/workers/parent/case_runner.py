@@ -2,7 +2,7 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -17,6 +17,8 @@ from gradmark.workers import requests
 from gradmark.workers.parent.card_figures import with_card_figures
 from gradmark.workers.parent.ceilings import Ceilings
 from gradmark.workers.protocol import CaseError, Result, TaskDigest
+
+Wait = Callable[[], object]
 
 
 class CaseRunner(ABC):
@@ -59,8 +61,18 @@ class CaseRunner(ABC):
     def is_running(self) -> bool:
         return self.measurement.status.is_correct
 
+    @property
+    def can_share_the_machine(self) -> bool:
+        """Whether its untimed steps may run beside other cases', from another thread."""
+        return False
+
     def inspect(self, with_digest: bool = False) -> None:
         """Build it, compare it with the reference and count its memory. Nothing is timed."""
+        self.check(with_digest)
+        self.count_memory()
+
+    def check(self, with_digest: bool = False, wait_for_others: Wait = lambda: None) -> None:
+        """The first part of `inspect`. It waits for the others before it measures a ceiling."""
         with self._recording_failure():
             start = time.perf_counter()
             self._open(None)
@@ -75,12 +87,16 @@ class CaseRunner(ABC):
             self._update(status=Status.OK, reason=None)
             self._take_figures(inspection.check)
             self._take_verdict(inspection.check)
-            if use := self._call(requests.CountMemory()):
+            if inspection.work:
+                self._take_work(inspection.work, wait_for_others)
+
+    def count_memory(self) -> None:
+        """The rest of `inspect`."""
+        with self._recording_failure():
+            if self.is_running and (use := self._call(requests.CountMemory())):
                 self._update(peak_bytes=use.peak_bytes, saved_bytes=use.saved_bytes)
                 if use.caveat:
                     self.measurement = self.measurement.noting(use.caveat)
-            if inspection.work:
-                self._take_work(inspection.work)
         self.close()
 
     def save_inputs(self, path: Path) -> None:
@@ -89,12 +105,17 @@ class CaseRunner(ABC):
             self._call(requests.SaveInputs(path))
         self.close()
 
-    def join_round(self, round_number: int) -> None:
+    def open_round(self, round_number: int) -> None:
+        """Load it in a process for that round, where nothing has been timed yet."""
         with self._recording_failure():
             self._turns = []
             self._open(round_number)
-            self._first_call_s = self._call(requests.FirstCall(round_number, self._variation))
-            self._call(requests.WarmUp())
+
+    def warm_up(self, round_number: int) -> None:
+        if self.is_running:
+            with self._recording_failure():
+                self._first_call_s = self._call(requests.FirstCall(round_number, self._variation))
+                self._call(requests.WarmUp())
 
     def take_turn(self) -> float:
         """Returns the seconds that its samples cover."""
@@ -149,16 +170,17 @@ class CaseRunner(ABC):
         self._update(value_error=check.value_error, grad_error=check.grad_error)
         self._update(power=check.power, oracle=check.oracle, error_map=check.error_map)
 
-    def _take_work(self, work: Work) -> None:
+    def _take_work(self, work: Work, wait_for_others: Wait) -> None:
+        def call_when_idle(request: requests.Request[float]) -> float:
+            wait_for_others()
+            self.wait_until_idle()
+            return self._call(request)
+
         self._update(traffic_bytes=work.traffic_bytes, flops=work.flops)
         if self._ceilings:
             with suppress(CaseError):  # for lack of memory, say: the case itself is still sound
-                found = self._ceilings.for_work(self.measurement.case, work, self._call_when_idle)
+                found = self._ceilings.for_work(self.measurement.case, work, call_when_idle)
                 self._update(ceiling_bytes_per_s=found[0], ceiling_flops_per_s=found[1])
-
-    def _call_when_idle(self, request: requests.Request[Result]) -> Result:
-        self.wait_until_idle()
-        return self._call(request)
 
     def _update(self, **fields: Any) -> None:
         self.measurement = replace(self.measurement, **fields)

@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
+from gradmark.workers.parent.background import Background
 from gradmark.workers.parent.case_runner import CaseRunner
 from gradmark.workers.protocol import MAX_GPU_WORKERS
 
@@ -30,8 +32,11 @@ def run_round(
 
 def _take_turns(order: Sequence[CaseRunner], round_number: int, seconds: float) -> None:
     try:
+        with Background() as background:
+            for runner in order:
+                background.start(runner, partial(runner.open_round, round_number))
         for runner in order:
-            runner.join_round(round_number)
+            runner.warm_up(round_number)
         spent = 0.0
         for turn in range(1, MAX_TURNS + 1):
             # Always in one order, since a case that ran twice in a row would find warmer caches.

@@ -84,14 +84,17 @@ class Worker:
         """An idle worker sends nothing, so there is something to read only once it has died."""
         return not self._connection.closed and not self._connection.poll()
 
+    def unpin(self) -> None:
+        if not self._connection.closed:
+            unpin(self._pid)
+
     def close(self) -> None:
         if self._kill():
             self._exit_code = self._fork_server.reap(self._pid)
 
     def dismiss(self) -> None:
         """It dies on another CPU, in less time than the next worker takes to start."""
-        if not self._connection.closed:
-            unpin(self._pid)
+        self.unpin()
         if self._kill():
             self._fork_server.forget(self._pid)
 

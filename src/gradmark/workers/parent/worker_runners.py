@@ -27,6 +27,11 @@ class WorkerCaseRunner(CaseRunner):
         self._fork_servers, self._spec, self._timeout = fork_servers, spec, timeout
         self._worker: Worker | None = None
 
+    @property
+    def can_share_the_machine(self) -> bool:
+        """Not with several threads, which are pinned and spin."""
+        return self._spec.case.device == "cpu" and self._spec.case.threads == 1
+
     def wait_until_idle(self) -> None:
         self._fork_servers.wait_until_idle()
 
@@ -48,6 +53,8 @@ class WorkerCaseRunner(CaseRunner):
 
     def _call(self, request: requests.Request[Result]) -> Result:
         assert self._worker is not None
+        if isinstance(request, requests.CountMemory) and self.can_share_the_machine:
+            self._worker.unpin()  # the next case is checked on the CPU that it has had
         result = self._worker.call(request, self._timeout)
         if isinstance(request, requests.Inspect):
             self._fork_servers.preload_for_later_rounds()
