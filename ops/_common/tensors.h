@@ -10,6 +10,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <memory>
+#include <vector>
 
 namespace gradmark {
 
@@ -22,8 +23,19 @@ inline Tensor dense(const Tensor& tensor) {
   return tensor.is_contiguous() ? tensor : torch::stable::contiguous(tensor);
 }
 
+// Of a dense CPU tensor. `new_empty` would look its operator up by name in every call.
 inline Tensor allocate_like(const Tensor& tensor, std::optional<ScalarType> dtype = std::nullopt) {
-  return torch::stable::new_empty(tensor, tensor.sizes(), dtype);
+  const auto sizes = tensor.sizes();
+  std::vector<int64_t> strides(sizes.size(), 1);
+  for (int64_t dim = tensor.dim() - 1; dim > 0; --dim) {
+    strides[dim - 1] = strides[dim] * std::max<int64_t>(sizes[dim], 1);
+  }
+  namespace abi = torch::stable::detail;
+  const auto code = abi::to<int32_t>(abi::from(dtype.value_or(tensor.scalar_type())));
+  AtenTensorHandle handle;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(), code,
+                                                  aoti_torch_device_type_cpu(), 0, &handle));
+  return Tensor(handle);
 }
 
 // Both check that the tensor's dtype is T.
