@@ -180,6 +180,29 @@ def test_float32_mixtures_match_float64_both_ways(name, function, shape):
     assert is_close.double().mean() > 0.9999  # a gap within rounding of the limit may pool or not
 
 
+def stairs(length):
+    """Tight clusters at uneven gaps, so that blocks end anywhere within the hull's pieces."""
+    return (torch.randn(length) ** 9).abs().clamp(max=1e3).cumsum(0)[torch.randperm(length)]
+
+
+@pytest.mark.parametrize("function", ["soft_sort", "soft_rank"])
+@pytest.mark.parametrize(
+    "shape", [(9, 31), (5, 65), (3, 512), (2, 513), (2, 1024), (1, 4099)], ids=str
+)
+def test_pruning_loses_no_block_that_the_textbook_solver_finds(name, function, shape):
+    """Strengths on both sides of where a row, or the middle of it, becomes one block."""
+    draws = (stairs, torch.rand, *(PATTERNS[x] for x in ("normal", "few values")))
+    for draw, power in itertools.product(draws, range(-8, 9)):
+        x = torch.stack([draw(shape[1]) for _ in range(shape[0])])
+        gap = 1.4**power * 3 * float(x.std()) / shape[1]
+        options = {"strength": gap if function == "soft_rank" else 1 / gap, "descending": power % 2}
+        g = torch.randn(shape)
+        expected = gradient(bound(function, "numba", **options), x, g, torch.float64)
+        values, gradients = gradient(bound(function, name, **options), x, g)
+        assert_near(values, expected[0], rtol=2**-23, atol=1e-8 * float(x.abs().max()))
+        assert_near(gradients, expected[1], rtol=1e-6, atol=1e-6 * float(expected[1].abs().max()))
+
+
 def test_one_outlier_that_swallows_a_long_row(name):
     x = torch.arange(200_000, dtype=torch.float64)
     x[0] = 1e12

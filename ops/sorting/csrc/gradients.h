@@ -77,7 +77,7 @@ struct MeanGradient {
       return scatter(0, length, gradient,
                      [&](int64_t i) { return std::pair(~plan[i], cotangent[i]); });
     }
-    if (kWeighted || count > length / 8) return of_blocks(0, length);
+    if (kWeighted || count > length / 2) return of_blocks(0, length);
     const int64_t begin = nearest_start<-1>(plan, length / 2, 0);
     const int64_t end = nearest_start<1>(plan, length / 2 + 1, length);
     if (2 * (end - begin) < length) return of_blocks(0, length);

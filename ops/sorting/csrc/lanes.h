@@ -107,6 +107,18 @@ GRADMARK_INLINE unsigned where_greater(Doubles first, Doubles second) {
 #endif
 }
 
+GRADMARK_INLINE unsigned where_greater(Wholes first, Wholes second) {
+#if defined(GRADMARK_AVX512)
+  return _mm512_cmpgt_epi64_mask((__m512i)first, (__m512i)second);
+#elif defined(GRADMARK_AVX2)
+  return _mm256_movemask_pd((__m256d)(first > second));
+#else
+  unsigned bits = 0;
+  for (int lane = 0; lane < kWide; ++lane) bits |= (first[lane] > second[lane]) << lane;
+  return bits;
+#endif
+}
+
 // For each mask, where each 32-bit half of the result comes from.
 template <class SourceOf>
 constexpr auto permutations(SourceOf source_of) {

@@ -95,14 +95,17 @@ void merge_lanes(Words* vectors, int count) {
   if constexpr (kGroup < kWordLanes) merge_lanes<2 * kGroup>(vectors, count);
 }
 
-// Sorts each lane on its own. `count` is a power of two, and at least kMinVectors.
-inline void sort_lanes(Words* vectors, int count) {
-  for (Words* run = vectors; run < vectors + count; run += 8) sort_eight(run);
+// Sorts each lane on its own. `count` is a power of two, and at least kMinVectors. Beyond
+// the first `used`, the vectors are padding, which is in order already.
+inline void sort_lanes(Words* vectors, int count, int used) {
+  for (Words* run = vectors; run < vectors + used; run += 8) sort_eight(run);
   for (int size = 16; size <= count; size *= 2) {
-    for (Words* run = vectors; run < vectors + count; run += size) {
+    // A last run whose second half is padding has nothing to merge.
+    const int merged = (used + size / 2 - 1) & -size;
+    for (Words* run = vectors; run < vectors + merged; run += size) {
       for (int i = 0; i < size / 2; ++i) put_in_order(run[i], run[size - 1 - i]);
     }
-    finish_merge(vectors, count, size / 2);
+    finish_merge(vectors, merged, size / 2);
   }
 }
 
@@ -149,8 +152,8 @@ inline void rows_to_lanes(const uint32_t* rows, int count, Words* vectors) {
   }
 }
 
-inline void sort_words(Words* vectors, int count) {
-  sort_lanes(vectors, count);
+inline void sort_words(Words* vectors, int count, int used) {
+  sort_lanes(vectors, count, used);
   merge_lanes<2>(vectors, count);
 }
 

@@ -62,7 +62,8 @@ class Projector {
     put_in_solving_order(input, total, plan);
     if constexpr (kHasHull) {
       if (is_soft_l2_ && !hull_) hull_.emplace(options_.strength, length, batch);
-      if (hull_ && hull_->project(ordered_.get(), total / length, sign_, output, plan)) return;
+      if (hull_ && hull_->project(input, ordered_.get(), total / length, sign_, output, plan))
+        return;
     }
     if (!blocks_) {
       blocks_ = scratch<typename Model::Block>(length);

@@ -110,7 +110,7 @@ void sort_short(const T* values, int length, T* sorted, int32_t* order) {
   const int shift = bits_to_drop(make_keys(values, length, words), 32 - index_bits);
   for (int i = 0; i < length; ++i) words[i] = words[i] >> shift << index_bits | i;
   std::fill(words + length, words + padded, UINT32_MAX);
-  sort_words(vectors, count);
+  sort_words(vectors, count, ceil_div(length, kWordLanes));
   lanes_to_rows(vectors, count, in_order);
   read_out(in_order, padded, values, length, sorted, order);
 }
@@ -130,7 +130,7 @@ void sort_side_by_side(const T* values, int rows, int length, T* sorted, int32_t
     }
   }
   rows_to_lanes(words, padded, vectors);
-  sort_lanes(vectors, padded);
+  sort_lanes(vectors, padded, length);
   lanes_to_rows(vectors, padded, words);
   for (int row = 0, at = 0; row < rows; ++row, at += length) {
     read_out(words + row * padded, padded, values + at, length, sorted + at, order + at);
