@@ -43,6 +43,8 @@ def prepare(recorder: Recorder) -> None:
     _recorder = recorder
     torch.set_anomaly_enabled(False)
     importlib.import_module("torch.fx.experimental.symbolic_shapes")  # as any backward would
+    if recorder.summary().functions:
+        importlib.import_module("torch._dynamo")  # as any dispatch mode would, which takes a second
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # a function that prints would do so in each trial
 
 

@@ -58,6 +58,7 @@ class Session:
             last = replace(self._recorder.summary(), has_stopped=True, failure=failure)
             self._connection.send(replace(last, can_fork=can_fork))
             if can_fork:
+                gc.freeze()  # or each worker's collections would go over all that the script holds
                 fork_server.serve_forks(self._connection)
             self._connection.recv()
             channel, errors = recv_handle(self._connection), recv_handle(self._connection)
