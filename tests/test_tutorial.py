@@ -43,6 +43,8 @@ def test_the_tutorial(project):
         assert [each for each in phrases if each not in output] == [], output
 
     shows(run_next(), "softsign")
+    with (project.root / "norms/pyproject.toml").open("a") as settings:
+        settings.write("interpreters = 1\n")  # on the test's one CPU, more would start in turn
     run_next()
     shows(
         run_next(code=3),

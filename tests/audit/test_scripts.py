@@ -63,7 +63,9 @@ def test_the_script_runs_as_it_does_alone_and_ends_with_its_loaders(project, tar
         ("1 / 0", 4, "ok", ["train.py raised ZeroDivisionError", 'train.py", line 17']),
         ("sys.exit(7)", 4, "ok", ["train.py exited with 7"]),
         ("pass", 0, "ok", ["ended without a backward pass"]),
-        ("while True: pass", 4, "ok", ["no backward pass for 15 s"]),
+        pytest.param(
+            "while True: pass", 4, "ok", ["no backward pass for 15 s"], marks=pytest.mark.thorough
+        ),
         ("os.kill(os.getpid(), 9)", 4, "skipped", ["train.py was killed by SIGKILL"]),
     ],
     ids=str,

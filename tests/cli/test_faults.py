@@ -47,7 +47,7 @@ def doubling(project):
     return project
 
 
-@pytest.mark.parametrize("seed", one_in(2, range(3)))
+@pytest.mark.parametrize("seed", one_in(3, range(3)))
 def test_after_kill_9_the_same_run_is_completed(doubling, seed):
     def moment():
         wait_until(lambda: killing.journalled(doubling) >= 2 * seed + 2)

@@ -60,6 +60,7 @@ def test_compare_fails_on_a_new_finding_and_not_on_an_old_one(project):
     assert code == 3 and row["reason"].startswith("new error [sizes] On 257 float32")
 
 
+@pytest.mark.thorough
 def test_a_reference_at_fault_is_reported_once_and_turns_the_night_red(project):
     project.write("ops/padded.py", PADDED.format(contract="exact"))
     project.write("suites/mine.toml", '[[sweep]]\nop = "padded"\nshape = [4, 5]')

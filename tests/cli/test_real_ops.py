@@ -64,6 +64,7 @@ def test_a_nightly_passes_and_a_fault_in_a_weights_gradient_is_found(step):
     assert ("inference", "total_s") in rows and ("inference", "backward_s") not in rows
 
 
+@pytest.mark.thorough
 def test_the_loss_that_overwrites_its_logits_is_profiled_and_timed_by_pytest(step):
     rows = step.gradmark("profile", "loss", "-i", "fused", "--json").by("phase", "name")
     assert rows["forward", "aten::exp_"]["calls"] == 1

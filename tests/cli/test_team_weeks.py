@@ -168,6 +168,7 @@ def test_a_noisy_case_gets_more_samples_and_is_then_named_at_the_top(team):
     assert team.summary.startswith("## ❌ 1 case needs attention: 1 not judged")
 
 
+@pytest.mark.thorough
 def test_a_baseline_that_is_gone_fails_the_night_until_a_person_resets_it(team):
     team.night()
     paced.set_pace(team, 4)

@@ -16,9 +16,16 @@ from support.catalogue import assert_near, gradient
 
 DOUBLE, LOWEST = torch.float64, torch.finfo(torch.float64).min
 TRITON = ["triton", "triton, long rows"] if os.environ.get("TRITON_INTERPRET") == "1" else []
+SOLVERS = ["eager", "numba", "cpp", *TRITON]
+# The interpreter takes half a second for each call of the one-launch kernel.
+with_drawn_rows = pytest.mark.parametrize(
+    "solver",
+    [pytest.param(x, marks=[pytest.mark.thorough] if x == "triton" else []) for x in SOLVERS],
+    indirect=True,
+)
 
 
-@pytest.fixture(params=["eager", "numba", "cpp", *TRITON])
+@pytest.fixture(params=SOLVERS)
 def solver(request, monkeypatch):
     if request.param.endswith("long rows"):
         monkeypatch.setattr("gradmark.ops.sorting.triton_kernels.SHORT_ROW", 0)
@@ -98,6 +105,7 @@ def problems(draw):
     return values, scale * draw(st.sampled_from([1, 2.7, 9]))
 
 
+@with_drawn_rows
 @settings(max_examples=25)
 @given(problem=problems(), regularization=st.sampled_from(["l2", "kl"]))
 def test_ranks_are_right_to_rounding(solver, problem, regularization):
@@ -114,6 +122,7 @@ def test_ranks_are_right_to_rounding(solver, problem, regularization):
     assert_near(actual, [*map(float, exact)], rtol=1e-13)
 
 
+@with_drawn_rows
 @settings(max_examples=25)
 @given(problem=problems(), regularization=st.sampled_from(["l2", "kl"]))
 def test_sorts_are_right_to_the_rounding_of_their_own_block(solver, problem, regularization):
@@ -130,6 +139,7 @@ def test_sorts_are_right_to_the_rounding_of_their_own_block(solver, problem, reg
         assert abs(got - wanted) <= 1e-13 * max(max(abs(x[i]), abs(exact[i])) for i in block)
 
 
+@with_drawn_rows
 @settings(max_examples=25)
 @given(problem=problems())
 def test_isotonic_regression_keeps_what_large_values_leave_when_they_cancel(solver, problem):

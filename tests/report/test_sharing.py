@@ -100,23 +100,15 @@ def test_the_address_holds_the_view_through_reload_and_back(page):
     assert len(shown(page)) == 97
 
 
-@pytest.mark.parametrize(
-    ("words", "count"),
-    [
-        ("op1", 8),
-        ("op1*", 32),
-        ('"10" op1', 4),
-        ("regressed", 1),
-        ("wrong", 1),
-        ("OP1 FUSED kl", 2),
-    ],
-)
-def test_the_filter(page, words, count):
-    page.fill("#filter", words)
-    assert len(shown(page)) == count
-    page.emulate_media(media="print")
-    expect(page.locator("#filtered")).to_be_visible()
-    expect(page.locator("#filtered")).to_contain_text(f"{count} of 97")
+def test_the_filter(page):
+    counts = {"op1": 8, "op1*": 32, '"10" op1': 4, "regressed": 1, "wrong": 1, "OP1 FUSED kl": 2}
+    for words, count in counts.items():
+        page.emulate_media(media="screen")
+        page.fill("#filter", words)
+        assert len(shown(page)) == count, words
+        page.emulate_media(media="print")
+        expect(page.locator("#filtered")).to_be_visible()
+        expect(page.locator("#filtered")).to_contain_text(f"{count} of 97")
 
 
 def test_a_case_has_its_figures_history_and_commands_in_one_view(page):
