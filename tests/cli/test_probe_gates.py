@@ -1,5 +1,7 @@
 """`compare --probes`, and a reference that is at fault, as real processes."""
 
+import pytest
+
 import gradmark
 
 SINE = """
