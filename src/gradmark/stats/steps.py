@@ -73,7 +73,6 @@ def _next_step(series: Series, noise: Series, start: int, earliest: int) -> tupl
         nights = np.arange(first, min(first + _CHUNK, len(series)))
         windows = _windows_before(series[start:], nights - start)
         level = _trimmed_mean(windows, np.minimum(nights - start, WINDOW_NIGHTS))
-        low, high = (_quantile(windows, nights - start, share) - level for share in (0.04, 0.96))
         # Widened for a short history, whose level and noise are both uncertain.
         unit = noise[nights] * (1 + 1 / (nights - start) + (8 / nights) ** 2)
         shown = []
@@ -85,11 +84,14 @@ def _next_step(series: Series, noise: Series, start: int, earliest: int) -> tupl
                 sliding_window_view(series[first:], length)[:count] - level[:count, None]
             )
             up, down = runs[:, exceptions], -runs[:, -1 - exceptions]
+            is_away = np.maximum(up, down) > np.maximum(deviations * unit[:count], MIN_STEP / 3)
+            if not is_away.any():
+                continue
             size = np.abs(_trimmed_mean(runs, np.full(count, length)))
             needed = (MIN_STEP + 8 * (noise[nights[:count]] - MIN_NOISE)).clip(max=least)
-            is_away = np.maximum(up, down) > np.maximum(deviations * unit[:count], MIN_STEP / 3)
             is_step = is_away & (size > np.maximum(needed, MIN_DEVIATIONS * unit[:count]))
             if must_be_new:
+                low, high = (_quantile(windows, nights - start, x) - level for x in (0.04, 0.96))
                 is_step &= (up > 1.5 * high[:count].clip(min=0)) | (
                     down > -1.5 * low[:count].clip(max=0)
                 )
