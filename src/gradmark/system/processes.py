@@ -12,6 +12,7 @@ from pathlib import Path
 from gradmark.system.hardware import read_system_file, usable_cpus
 
 _PR_SET_PDEATHSIG = 1
+_DATA_SIZE = re.compile(r"VmData:\s*(\d+) kB")
 
 
 def signal_group(leader: int, number: signal.Signals) -> None:
@@ -45,7 +46,7 @@ def unpin(pid: int) -> None:
 
 def limit_memory(more_bytes: int) -> None:
     """Have an allocation fail at once if it takes this process that far beyond what it holds."""
-    held = re.search(r"VmData:\s*(\d+) kB", read_system_file("/proc/self/status") or "")
+    held = _DATA_SIZE.search(read_system_file("/proc/self/status") or "")
     if held:
         soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
         limit = int(held[1]) * 1024 + more_bytes

@@ -43,7 +43,7 @@ class CaseSteps:
         self._op, self.case, self._seed = op, case, seed
         self.device = device_for(case.device, flush_l2)
         self.device.select()
-        self._memory_limit = memory_bytes() // 2
+        self._memory_limit: int | None = None
         self._point_folder: Path | None = None
         self._changed_switches: list[str] = []
         with switches_restored(self._changed_switches, "loading it"):
@@ -125,7 +125,7 @@ class CaseSteps:
             self._inputs,
             self._seed,
             lambda shape: inputs_for(self._op, replace(self.case, shape=shape), self._seed),
-            self._memory_limit,
+            self._memory_limit or memory_bytes() // 2,
             self._point_folder,
         )
 

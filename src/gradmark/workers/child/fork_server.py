@@ -17,6 +17,7 @@ from typing import NoReturn, assert_never
 
 import torch
 
+from gradmark.system.hardware import preloaded_allocator
 from gradmark.system.processes import die_with_parent, signal_group
 from gradmark.workers.child import worker
 from gradmark.workers.fork_requests import (
@@ -79,6 +80,7 @@ def _handle(
 def _warm_up() -> None:
     """Pay once for what every worker would otherwise load in its first call."""
     torch.set_num_threads(1)
+    preloaded_allocator()
     # The first backward with a cotangent imports sympy. Running one here instead would start
     # the autograd engine's device threads, which do not survive a fork.
     _preload(["torch.fx.experimental.symbolic_shapes", "numpy.random", "gradmark.cpp"])
