@@ -68,8 +68,8 @@ def logged(x):
 def crashing(x):
     return x.sin() if len(os.sched_getaffinity(0)) == 1 else os.abort()
 
-for name, function in {"first": logged, "crashing": crashing, "last": logged}.items():
-    op.implementation(name)(function)
+for name in ("first", "second", "crashing", "last"):  # the first also measures the ceilings
+    op.implementation(name)(crashing if name == "crashing" else logged)
 """
 
 
@@ -82,8 +82,47 @@ def test_memory_is_counted_on_spare_cpus_and_never_beside_a_timed_call(project):
     assert all(row["peak_bytes"] and row["total_s"] for row in rows.values())
     calls = [list(map(float, line.split())) for line in (project.root / "calls").open()]
     counts = {pid: end for pid, is_pinned, _, end in calls if not is_pinned}
-    timed = [start for pid, _, start, _ in calls if pid not in counts]
+    timed = [start for pid, _, start, _ in calls if pid not in {*counts, calls[0][0]}]
     assert len(counts) == 2 and max(counts.values()) < min(timed)
+
+
+EXCLUSIVE_OPS = """
+import os, time, torch
+from gradmark import Op
+
+os.mkdir("building")
+time.sleep(0.3)
+os.rmdir("building")
+op = Op("built", inputs=lambda shape: (torch.randn(shape),), reference=torch.sin)
+op.implementation("first")(lambda x: x.sin())
+op.implementation("second")(lambda x: x.sin())
+"""
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two CPUs")
+def test_a_file_that_cannot_be_imported_twice_at_once_is_not_blamed(project):
+    project.prefix = []
+    project.write("ops/built.py", EXCLUSIVE_OPS)
+    rows = run(project, 'op = "built"\nshape = [4]').json
+    assert [(row["status"], row["reason"]) for row in rows] == [("ok", None)] * 2
+
+
+DYING_OPS = """
+import os, torch
+from gradmark import Op
+from gradmark.workers.child import handlers
+
+handlers.measure_bandwidth = lambda *arguments: os.abort()
+Op("sine", inputs=lambda shape: (torch.randn(shape),), reference=torch.sin).implementation("it")(
+    lambda x: x.sin()
+)
+"""
+
+
+def test_a_death_while_a_ceiling_is_measured_costs_only_the_efficiency(project):
+    project.write("ops/dying.py", DYING_OPS)
+    (row,) = run(project, 'op = "sine"\nshape = [4]').json
+    assert row["status"] == "ok" and row["peak_bytes"] and row["efficiency"] is None
 
 
 @pytest.mark.parametrize("name", ["jemalloc", "tcmalloc_minimal"])

@@ -1,5 +1,7 @@
 """Small factors and small values in half precision, and the power that each result states."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -19,6 +21,7 @@ from gallery.parts import (
     with_row_vector,
 )
 from gallery.scoring import check_one_case, examine
+from gradmark import assert_gradients, benchmark
 from support.sampling import one_in
 
 
@@ -142,6 +145,32 @@ def test_a_term_that_sums_a_long_row_cannot_be_dropped(reference, inputs, right,
     ops = (exhibit("wide", reference, kernel(reference, each), inputs) for each in (right, dropped))
     statuses = [check_one_case(x, "it", (8, 32000), "bfloat16", seed).status for x in ops]
     assert statuses == ["ok", "wrong"]
+
+
+@pytest.mark.parametrize("shape", [(1, 128256), (300, 300), (5, 128256)], ids=str)
+def test_a_sum_of_correlated_cotangents_that_overflows_float16_is_no_fault(shape):
+    dims = (0, 1) if shape[0] == shape[1] else -1
+
+    def composed(x):
+        return x - x.logsumexp(dims, keepdim=True)
+
+    row = benchmark({"it": composed}, shape, dtype="float16", budget=0.01).iloc[0]
+    assert row["status"] == "ok", row["reason"]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("factor", [0, 1, 2])
+def test_a_masks_fill_hides_no_fault_from_finite_differences(dtype, factor):
+    mask = torch.ones(16, 16, dtype=torch.bool).triu(1)
+
+    def forward(x):
+        assert x.dtype == dtype
+        return (2 * x).masked_fill(mask, -1e4)
+
+    masked = kernel(forward, lambda g, x: factor * g.masked_fill(mask, 0))
+    verdict = nullcontext() if factor == 2 else pytest.raises(AssertionError, match="finite diff")
+    with verdict:
+        assert_gradients(masked, torch.randn(16, 16, dtype=dtype))
 
 
 def test_a_factor_on_the_small_values_alone_is_found():

@@ -11,7 +11,7 @@ from gradmark.correctness.fine.judge import FineJudge
 from gradmark.correctness.oracle import Agreement, Mismatch, Oracle
 from gradmark.correctness.overwrites import finish_watched, left_differently
 from gradmark.correctness.randomness import Basis, basis_for
-from gradmark.correctness.reference import Reference, largest, own_reference
+from gradmark.correctness.reference import Reference, has_overflowed, largest, own_reference
 from gradmark.model.dtypes import dtype_name
 from gradmark.model.findings import CaseCheck, Finding
 from gradmark.model.op import Contract, Implementation
@@ -129,6 +129,8 @@ def _with_aligned_cotangents(function: Callee, oracle: Oracle, share: float) -> 
     reference = Reference(first.function, inputs, first.seed, aligned, first.widens)
     oracle = replace(oracle, reference=reference, allowances=_allowances(share, reference))
     evaluation = call_forward(function, inputs).finish(aligned)
+    if has_overflowed(aligned, evaluation, inputs):
+        return None
     gross = (
         x for x in oracle.compare(evaluation).mismatches if not is_unstable(oracle.reference, x)
     )

@@ -181,6 +181,16 @@ def aligned_with(
     return tuple(None if g is None else aligned(g, y) for g, y in pairs)
 
 
+def has_overflowed(aligned: Cotangents, evaluation: Evaluation, inputs: Inputs) -> bool:
+    """Whether a backward may have failed only because float16 cannot hold such cotangents' sum."""
+    if torch.float16 not in (inputs.coarsest_dtype, inputs.autocast):
+        return False
+    sums = (abs(float(g.sum(dtype=torch.float32))) for g in aligned if g is not None)
+    return max(sums) > torch.finfo(torch.float16).max and not all(
+        as_plain(each).isfinite().all() for each in evaluation.gradients if each is not None
+    )
+
+
 def own_reference(function: Callee, widens: bool, wide: torch.dtype = torch.float64) -> OnLeaves:
     """The function as a reference: on its own device, in `wide` or else in its own dtypes."""
 

@@ -98,8 +98,7 @@ class ProjectSession:
         runner = InProcessCaseRunner(op, case, self._plan.settings, None, self._plan.ceilings)
         runner.inspect()
         if runner.is_running:
-            runner.open_round(0)
-            runner.warm_up(0)
+            runner.join_round(0)
         found = runner.measurement
         if not runner.is_running:
             return found

@@ -43,8 +43,12 @@ def measure_together(runners: Sequence[CaseRunner], budget: float, report: Share
     with Background() as background:
         for done, runner in enumerate(runners):
             report(0.3 * done / len(runners))
-            runner.check(wait_for_others=background.wait)
-            background.start(runner, runner.count_memory)
+            runner.check()
+            if runner.can_finish_beside_others:
+                background.start(runner.finish_inspection)
+            else:
+                background.wait()
+                runner.finish_inspection()
     _time(runners, budget, lambda share: report(0.3 + 0.7 * share))
     for runner in runners:
         runner.flag_if_implausible()

@@ -121,7 +121,8 @@ def _slopes(reference: Reference, index: int, only_zeros: bool = False) -> _Slop
     terms = centre[(up != 0) | (down != 0)].norm() + finite_or_zero(gradient * direction).norm()
     epsilon = torch.finfo(reference.precision).eps
     # A gradient may be zero because it is too small to matter, as in a saturated softmax.
-    scale = max(float(finite_or_zero(gradient * reach).norm()), largest(centre))
+    # Outputs beyond 1 do not raise that floor, since they may be a mask's fill.
+    scale = max(float(finite_or_zero(gradient * reach).norm()), min(largest(centre), 1))
     rounding = epsilon * (float(terms) / step + scale)
     true_bend = (bend.abs() - epsilon * centre.abs() / step).clamp(min=0)
     uncertainty = 2 * (max(gaps) - min(gaps)) + float(true_bend.sum()) + rounding

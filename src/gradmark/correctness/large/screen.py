@@ -15,7 +15,7 @@ from gradmark.correctness.fine.slope import LEAST, slope_of, wrong_factor
 from gradmark.correctness.fine.small_values import has_suspect_groups
 from gradmark.correctness.large.answer_key import AnswerKey
 from gradmark.correctness.large.true_tensor import Pick, TrueTensor
-from gradmark.correctness.reference import finite_or_zero
+from gradmark.correctness.reference import finite_or_zero, has_overflowed
 from gradmark.correctness.tolerance import evident_precision, least_share
 from gradmark.model.findings import CaseCheck
 from gradmark.tensors.calls import call_forward
@@ -57,7 +57,8 @@ def screen(
             for true, output in zip(key.aligned_cotangents, call.outputs, strict=True)
         )
         again = observe(call, cotangents, watches=False)
-        _compare(inputs, key, key.aligned_gradients, again, share, with_outputs=False)
+        if not has_overflowed(cotangents, again.evaluation, inputs):
+            _compare(inputs, key, key.aligned_gradients, again, share, with_outputs=False)
     count = len(key.outputs)
     power = max((x.power for x in figures if x.power is not None), default=None)
     return CaseCheck.with_caveats(

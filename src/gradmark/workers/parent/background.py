@@ -6,7 +6,6 @@ from types import TracebackType
 from typing import Self
 
 from gradmark.system.hardware import usable_cpus
-from gradmark.workers.parent.case_runner import CaseRunner
 
 _MAX_AT_ONCE = 4
 
@@ -15,16 +14,11 @@ class Background:
     """Every step has ended when the block is left, so nothing runs beside what is then timed."""
 
     def __init__(self) -> None:
-        self._count = min(len(usable_cpus()), _MAX_AT_ONCE)
-        self._threads = ThreadPoolExecutor(self._count)
+        self._threads = ThreadPoolExecutor(min(len(usable_cpus()), _MAX_AT_ONCE))
         self._pending: list[Future[None]] = []
 
-    def start(self, runner: CaseRunner, step: Callable[[], None]) -> None:
-        """It takes the step at once for a runner that cannot share the machine."""
-        if runner.can_share_the_machine and self._count > 1:
-            self._pending.append(self._threads.submit(step))
-        else:
-            step()
+    def start(self, step: Callable[[], None]) -> None:
+        self._pending.append(self._threads.submit(step))
 
     def wait(self) -> None:
         while self._pending:

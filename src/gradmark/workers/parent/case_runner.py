@@ -2,7 +2,7 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -18,7 +18,7 @@ from gradmark.workers.parent.card_figures import with_card_figures
 from gradmark.workers.parent.ceilings import Ceilings
 from gradmark.workers.protocol import CaseError, Result, TaskDigest
 
-Wait = Callable[[], object]
+_MOST_TRAFFIC_BESIDE_OTHERS = 2**27  # bytes
 
 
 class CaseRunner(ABC):
@@ -35,6 +35,8 @@ class CaseRunner(ABC):
         self._others_seen: list[int] = []  # processes on its card, in each turn
         self._first_call_s = 0.0
         self._ceilings = ceilings
+        self._work: Work | None = None
+        self._is_loaded = False  # for the coming round
         self._variation = Variation.RESCALED
         self._checksum: int | None = None  # of the checked results, while later ones must match
 
@@ -66,13 +68,22 @@ class CaseRunner(ABC):
         """Whether its untimed steps may run beside other cases', from another thread."""
         return False
 
+    @property
+    def can_finish_beside_others(self) -> bool:
+        """Whether `finish_inspection` needs neither an idle machine nor much of its memory."""
+        if not self.can_share_the_machine or self._work is None:
+            return False
+        case, ceilings = self.measurement.case, self._ceilings
+        is_known = ceilings is None or ceilings.are_known(case, self._work)
+        return is_known and self._work.traffic_bytes <= _MOST_TRAFFIC_BESIDE_OTHERS
+
     def inspect(self, with_digest: bool = False) -> None:
         """Build it, compare it with the reference and count its memory. Nothing is timed."""
         self.check(with_digest)
-        self.count_memory()
+        self.finish_inspection()
 
-    def check(self, with_digest: bool = False, wait_for_others: Wait = lambda: None) -> None:
-        """The first part of `inspect`. It waits for the others before it measures a ceiling."""
+    def check(self, with_digest: bool = False) -> None:
+        """The first part of `inspect`."""
         with self._recording_failure():
             start = time.perf_counter()
             self._open(None)
@@ -87,16 +98,17 @@ class CaseRunner(ABC):
             self._update(status=Status.OK, reason=None)
             self._take_figures(inspection.check)
             self._take_verdict(inspection.check)
-            if inspection.work:
-                self._take_work(inspection.work, wait_for_others)
+            self._work = inspection.work
 
-    def count_memory(self) -> None:
-        """The rest of `inspect`."""
+    def finish_inspection(self) -> None:
+        """Count its memory, and find the ceilings for its work."""
         with self._recording_failure():
             if self.is_running and (use := self._call(requests.CountMemory())):
                 self._update(peak_bytes=use.peak_bytes, saved_bytes=use.saved_bytes)
                 if use.caveat:
                     self.measurement = self.measurement.noting(use.caveat)
+            if self.is_running and self._work:
+                self._take_work(self._work)
         self.close()
 
     def save_inputs(self, path: Path) -> None:
@@ -105,17 +117,22 @@ class CaseRunner(ABC):
             self._call(requests.SaveInputs(path))
         self.close()
 
-    def open_round(self, round_number: int) -> None:
-        """Load it in a process for that round, where nothing has been timed yet."""
+    def load_ahead(self, round_number: int) -> None:
+        """An op's file may not bear being imported twice at once, so a failure here is no fault."""
+        try:
+            self._open(round_number)
+            self._is_loaded = True
+        except CaseError:
+            self.close()
+
+    def join_round(self, round_number: int) -> None:
         with self._recording_failure():
             self._turns = []
-            self._open(round_number)
-
-    def warm_up(self, round_number: int) -> None:
-        if self.is_running:
-            with self._recording_failure():
-                self._first_call_s = self._call(requests.FirstCall(round_number, self._variation))
-                self._call(requests.WarmUp())
+            is_loaded, self._is_loaded = self._is_loaded, False
+            if not is_loaded:
+                self._open(round_number)
+            self._first_call_s = self._call(requests.FirstCall(round_number, self._variation))
+            self._call(requests.WarmUp())
 
     def take_turn(self) -> float:
         """Returns the seconds that its samples cover."""
@@ -170,17 +187,16 @@ class CaseRunner(ABC):
         self._update(value_error=check.value_error, grad_error=check.grad_error)
         self._update(power=check.power, oracle=check.oracle, error_map=check.error_map)
 
-    def _take_work(self, work: Work, wait_for_others: Wait) -> None:
-        def call_when_idle(request: requests.Request[float]) -> float:
-            wait_for_others()
-            self.wait_until_idle()
-            return self._call(request)
-
+    def _take_work(self, work: Work) -> None:
         self._update(traffic_bytes=work.traffic_bytes, flops=work.flops)
         if self._ceilings:
             with suppress(CaseError):  # for lack of memory, say: the case itself is still sound
-                found = self._ceilings.for_work(self.measurement.case, work, call_when_idle)
+                found = self._ceilings.for_work(self.measurement.case, work, self._call_when_idle)
                 self._update(ceiling_bytes_per_s=found[0], ceiling_flops_per_s=found[1])
+
+    def _call_when_idle(self, request: requests.Request[Result]) -> Result:
+        self.wait_until_idle()
+        return self._call(request)
 
     def _update(self, **fields: Any) -> None:
         self.measurement = replace(self.measurement, **fields)

@@ -11,6 +11,9 @@ class Ceilings:
     def __init__(self) -> None:
         self._known: dict[tuple[str, int, Request[float]], float] = {}
 
+    def are_known(self, case: Case, work: Work) -> bool:
+        return all((case.device, case.threads, x) in self._known for x in _requests_for(work))
+
     def for_work(
         self, case: Case, work: Work, ask: Callable[[Request[float]], float]
     ) -> tuple[float, float | None]:
@@ -22,5 +25,10 @@ class Ceilings:
                 self._known[key] = ask(request)
             return self._known[key]
 
-        bandwidth = ceiling(MeasureBandwidth(work.working_set))
-        return bandwidth, ceiling(MeasureThroughput(work.dtype)) if work.flops else None
+        bandwidth, *throughput = map(ceiling, _requests_for(work))
+        return bandwidth, throughput[0] if throughput else None
+
+
+def _requests_for(work: Work) -> list[Request[float]]:
+    bandwidth = MeasureBandwidth(work.working_set)
+    return [bandwidth, MeasureThroughput(work.dtype)] if work.flops else [bandwidth]

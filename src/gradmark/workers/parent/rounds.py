@@ -34,9 +34,10 @@ def _take_turns(order: Sequence[CaseRunner], round_number: int, seconds: float) 
     try:
         with Background() as background:
             for runner in order:
-                background.start(runner, partial(runner.open_round, round_number))
+                if runner.can_share_the_machine:
+                    background.start(partial(runner.load_ahead, round_number))
         for runner in order:
-            runner.warm_up(round_number)
+            runner.join_round(round_number)
         spent = 0.0
         for turn in range(1, MAX_TURNS + 1):
             # Always in one order, since a case that ran twice in a row would find warmer caches.

@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import socket
+import threading
 import time
 from collections.abc import Iterable
 from contextlib import suppress
@@ -50,6 +51,7 @@ class Worker:
         finally:
             theirs.close()
             os.close(their_errors)
+        self._killing = threading.Lock()  # an interrupt may close it while a thread uses it
         self._last_output = b""
         self._exit_code: int | None = None
 
@@ -99,7 +101,7 @@ class Worker:
             self._fork_server.forget(self._pid)
 
     def _kill(self) -> bool:
-        if self._connection.closed:
+        if not self._killing.acquire(blocking=False):
             return False
         signal_group(self._pid, signal.SIGKILL)
         self._connection.close()

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from gradmark.model.errors import is_out_of_memory
+from gradmark.system.hardware import usable_cpus
 from gradmark.workers import requests
 from gradmark.workers.parent.case_runner import CaseRunner
 from gradmark.workers.parent.ceilings import Ceilings
@@ -30,7 +31,8 @@ class WorkerCaseRunner(CaseRunner):
     @property
     def can_share_the_machine(self) -> bool:
         """Not with several threads, which are pinned and spin."""
-        return self._spec.case.device == "cpu" and self._spec.case.threads == 1
+        case = self._spec.case
+        return case.device == "cpu" and case.threads == 1 and len(usable_cpus()) > 1
 
     def wait_until_idle(self) -> None:
         self._fork_servers.wait_until_idle()
@@ -53,7 +55,7 @@ class WorkerCaseRunner(CaseRunner):
 
     def _call(self, request: requests.Request[Result]) -> Result:
         assert self._worker is not None
-        if isinstance(request, requests.CountMemory) and self.can_share_the_machine:
+        if isinstance(request, requests.CountMemory) and self.can_finish_beside_others:
             self._worker.unpin()  # the next case is checked on the CPU that it has had
         result = self._worker.call(request, self._timeout)
         if isinstance(request, requests.Inspect):
