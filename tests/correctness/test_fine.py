@@ -1,7 +1,5 @@
 """Small factors and small values in half precision, and the power that each result states."""
 
-from contextlib import nullcontext
-
 import pytest
 import torch
 from hypothesis import given, settings
@@ -21,7 +19,11 @@ from gallery.parts import (
     with_row_vector,
 )
 from gallery.scoring import check_one_case, examine
-from gradmark import assert_gradients, benchmark
+from gradmark import benchmark
+from gradmark.correctness.checker.differences import contradiction
+from gradmark.correctness.reference import Reference, own_reference
+from gradmark.model.case import Case
+from gradmark.tensors.making import inputs_for
 from support.sampling import one_in
 
 
@@ -158,19 +160,18 @@ def test_a_sum_of_correlated_cotangents_that_overflows_float16_is_no_fault(shape
     assert row["status"] == "ok", row["reason"]
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("factor", [0, 1, 2])
 def test_a_masks_fill_hides_no_fault_from_finite_differences(dtype, factor):
     mask = torch.ones(16, 16, dtype=torch.bool).triu(1)
 
-    def forward(x):
-        assert x.dtype == dtype
-        return (2 * x).masked_fill(mask, -1e4)
+    def masked(x):
+        return (2 * gradient_times(x, factor / 2)).masked_fill(mask, -1e4)
 
-    masked = kernel(forward, lambda g, x: factor * g.masked_fill(mask, 0))
-    verdict = nullcontext() if factor == 2 else pytest.raises(AssertionError, match="finite diff")
-    with verdict:
-        assert_gradients(masked, torch.randn(16, 16, dtype=dtype))
+    op = exhibit("masked", masked, masked, normal(1))
+    inputs = inputs_for(op, Case("masked", "it", (16, 16), dtype), 0)
+    fault = contradiction(Reference(own_reference(masked, widens=False), inputs, 0))
+    assert (fault is None) == (factor == 2)
 
 
 def test_a_factor_on_the_small_values_alone_is_found():
