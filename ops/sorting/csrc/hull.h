@@ -73,16 +73,12 @@ class Hull {
       return std::pair(int64_t(corners.places[block]), ~plan[int64_t(corners.places[block])]);
     });
     const Results results{targets, 1 / (kRank ? quanta : quanta * strength_), sign, output, plan};
-    if (!is_long_) {
-      write_results(ordered, rows, 0, length, means, results);
-      return true;
-    }
     const double* places = corners.places;
     const int64_t middle =
         std::upper_bound(places, places + corners.count, length / 2) - places - 1;
     const int64_t begin = places[middle], end = places[middle + 1];
-    if (2 * (end - begin) < length) {
-      write_results(ordered, 1, 0, length, means, results);
+    if (!is_long_ || 2 * (end - begin) < length) {
+      write_results(ordered, rows, 0, length, means, results);
       return true;
     }
     write_largest_block(input, ordered[0], centre * quanta + means[middle], results);

@@ -4,6 +4,7 @@
 
 #include <array>
 #include <bit>
+#include <type_traits>
 
 #include "simd.h"
 
@@ -95,21 +96,15 @@ GRADMARK_INLINE unsigned starts_among(const int32_t* plan, int count) {
 #endif
 }
 
-GRADMARK_INLINE unsigned where_greater(Doubles first, Doubles second) {
+// Of Doubles or of Wholes.
+template <class V>
+GRADMARK_INLINE unsigned where_greater(V first, V second) {
 #if defined(GRADMARK_AVX512)
-  return _mm512_cmp_pd_mask(first, second, _CMP_GT_OQ);
-#elif defined(GRADMARK_AVX2)
-  return _mm256_movemask_pd((__m256d)(first > second));
-#else
-  unsigned bits = 0;
-  for (int lane = 0; lane < kWide; ++lane) bits |= (first[lane] > second[lane]) << lane;
-  return bits;
-#endif
-}
-
-GRADMARK_INLINE unsigned where_greater(Wholes first, Wholes second) {
-#if defined(GRADMARK_AVX512)
-  return _mm512_cmpgt_epi64_mask((__m512i)first, (__m512i)second);
+  if constexpr (std::is_same_v<V, Doubles>) {
+    return _mm512_cmp_pd_mask(first, second, _CMP_GT_OQ);
+  } else {
+    return _mm512_cmpgt_epi64_mask((__m512i)first, (__m512i)second);
+  }
 #elif defined(GRADMARK_AVX2)
   return _mm256_movemask_pd((__m256d)(first > second));
 #else

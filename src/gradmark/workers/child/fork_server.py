@@ -80,7 +80,7 @@ def _handle(
 def _warm_up() -> None:
     """Pay once for what every worker would otherwise load in its first call."""
     torch.set_num_threads(1)
-    preloaded_allocator()
+    preloaded_allocator()  # its answer is cached
     # The first backward with a cotangent imports sympy. Running one here instead would start
     # the autograd engine's device threads, which do not survive a fork.
     _preload(["torch.fx.experimental.symbolic_shapes", "numpy.random", "gradmark.cpp"])

@@ -102,12 +102,14 @@ class CaseRunner(ABC):
 
     def finish_inspection(self) -> None:
         """Count its memory, and find the ceilings for its work."""
+        if not self.is_running:  # the failure has closed it
+            return
         with self._recording_failure():
-            if self.is_running and (use := self._call(requests.CountMemory())):
+            if use := self._call(requests.CountMemory()):
                 self._update(peak_bytes=use.peak_bytes, saved_bytes=use.saved_bytes)
                 if use.caveat:
                     self.measurement = self.measurement.noting(use.caveat)
-            if self.is_running and self._work:
+            if self._work:
                 self._take_work(self._work)
         self.close()
 
